@@ -1,0 +1,88 @@
+"""Hands NumPy, torch and CuPy arrays to torch and back, sharing memory wherever torch can."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .backends import working_device
+
+
+def is_cupy(array: Any) -> bool:
+    return type(array).__module__.split(".")[0] == "cupy"
+
+
+def is_device_array(array: Any) -> bool:
+    """Whether this is a kind of array that scikit-learn does not read."""
+    return isinstance(array, Tensor) or is_cupy(array)
+
+
+def as_tensor(array: Any, name: str) -> Tensor:
+    """View any array as a tensor that we will only read."""
+    if isinstance(array, Tensor):
+        return array.detach()
+    if is_cupy(array):
+        return torch.from_dlpack(array)
+    values = np.asarray(array)
+    if values.dtype.kind == "O":
+        values = values.astype(np.float64)
+    if values.dtype.kind not in "biuf":
+        raise ValueError(f"{name} must hold real numbers, got dtype {values.dtype}.")
+    if not values.dtype.isnative or min(values.strides, default=0) < 0:
+        values = values.astype(values.dtype.newbyteorder("="), order="C")
+    if not values.flags.writeable:
+        # torch has no read-only tensors and warns about such arrays, so present the memory as writable.
+        values = np.asarray(_WritableView(values))
+    return torch.from_numpy(values)
+
+
+class _WritableView:
+    def __init__(self, array: np.ndarray) -> None:
+        self.base = array
+        self.__array_interface__ = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+
+
+def as_matrix(array: Any, name: str, dtype: torch.dtype | None = None) -> Tensor:
+    """A contiguous float ``[N, D]`` tensor on the device where the work will run.
+
+    Half precision widens to float32 and integers to float64, unless ``dtype`` is given.
+    """
+    matrix = as_tensor(array, name)
+    if matrix.ndim != 2 or 0 in matrix.shape or matrix.is_complex():
+        raise ValueError(
+            f"Expected {name} as a real 2D array with at least one row and one column, got shape "
+            f"{list(matrix.shape)} of {matrix.dtype}. Flatten or pool it to one row per sample."
+        )
+    if dtype is None:
+        wide = matrix.dtype == torch.float64 or not matrix.is_floating_point()
+        dtype = widest_float(matrix.device) if wide else torch.float32
+    return matrix.to(working_device(matrix.device), dtype).contiguous()
+
+
+def like(result: Tensor, original: Any) -> Any:
+    """Return ``result`` as the same kind of array as ``original``, on the same device."""
+    if isinstance(original, Tensor):
+        return result.to(original.device)
+    if is_cupy(original):
+        import cupy
+
+        return cupy.from_dlpack(result)
+    return result.cpu().numpy()
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def require_finite(summary: Tensor, values: Tensor, name: str) -> None:
+    """Raise if ``summary``, a sum over ``values`` that was needed anyway, is not finite."""
+    if summary.isfinite().all():
+        return
+    bad = (~values.isfinite()).nonzero()
+    if len(bad):
+        row, column = bad[0, -2:].tolist()
+        raise ValueError(
+            f"{name} contains NaN or infinity, first at row {row}, column {column}. Drop or fill those rows."
+        )
+    raise ValueError(f"{name} has values too large to square in {values.dtype}. Rescale it.")

@@ -1,0 +1,140 @@
+"""scikit-learn's ``KMeans``, fitted by our kernels."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.sparse import issparse
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils import check_random_state
+from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
+from torch import Tensor
+
+from . import originals
+from .arrays import as_matrix, as_tensor, is_device_array, like, require_finite
+from .backends import entry_point, select_backend
+from .backends.reference import Backend
+from .kmeans import fit_kmeans, plus_plus_seeds, total_variance
+from .points import PointSets
+
+
+class KMeans(originals.KMeans):
+    """K-Means with the parameters, attributes and random seeding of ``sklearn.cluster.KMeans``.
+
+    It also takes torch and CuPy arrays, and then answers with the same kind on the same device. All
+    restarts run as one batch. Sparse input, a callable ``init`` and ``verbose`` go to scikit-learn.
+    """
+
+    @entry_point
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> "KMeans":
+        if issparse(X) or callable(self.init) or self.verbose:
+            super().fit(X, y, sample_weight=sample_weight)
+            return self
+        self._validate_params()
+        x = self._read(X, reset=True)
+        if len(x) < self.n_clusters:
+            raise ValueError(f"n_samples={len(x)} should be >= n_clusters={self.n_clusters}.")
+        # scikit-learn's checks of the other parameters, and its meaning of n_init="auto".
+        self._check_params_vs_input(np.zeros((self.n_clusters, 1)))
+        points = PointSets.of([x], _read_weights(sample_weight, x))
+        backend = select_backend(x.device, x.dtype, single=True)
+        tolerance = self.tol * total_variance(backend, points) / x.shape[1]
+        starts = self._starts(backend, points)
+        k = torch.full(starts.shape[:2], self.n_clusters, dtype=torch.int32, device=x.device)
+        fits = fit_kmeans(
+            backend, points, starts, k, restarts=self._n_init, max_iter=self.max_iter, tolerance=tolerance
+        )
+
+        self.cluster_centers_ = like(fits.centres[0, 0], X)
+        self.labels_ = like(fits.labels[0, 0], X)
+        self.inertia_ = float(fits.inertia)
+        self.n_iter_ = int(fits.iterations)
+        self._n_features_out = self.n_clusters
+        self._n_threads = torch.get_num_threads()  # scikit-learn's methods read this for sparse input
+        found = int(fits.labels.flatten().bincount().count_nonzero())
+        if found < self.n_clusters:
+            warnings.warn(
+                f"Number of distinct clusters ({found}) found smaller than n_clusters ({self.n_clusters}). "
+                "Possibly due to duplicate points in X.",
+                ConvergenceWarning,
+                stacklevel=3,
+            )
+        return self
+
+    @entry_point
+    def predict(self, X: Any) -> Any:
+        """The nearest centre of each row."""
+        return super().predict(X) if issparse(X) else like(self._nearest(X)[0], X)
+
+    @entry_point
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """Minus the inertia of ``X``."""
+        if issparse(X):
+            return float(super().score(X, y, sample_weight=sample_weight))
+        distances = self._nearest(X)[1]
+        weights = _read_weights(sample_weight, distances)
+        return -float((distances if weights is None else distances * weights[0]).sum())
+
+    @entry_point
+    def transform(self, X: Any) -> Any:
+        """The distance from each row to each centre."""
+        if issparse(X):
+            return super().transform(X)
+        points, centres = self._against_centres(X)
+        distances = select_backend(centres.device, centres.dtype).squared_distances(points, centres)[0]
+        require_finite(distances.amax(), points.x, "X")
+        return like(distances.sqrt_().T.contiguous(), X)
+
+    def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
+        return self.fit(X, sample_weight=sample_weight).transform(X)
+
+    def _read(self, X: Any, *, reset: bool) -> Tensor:
+        # scikit-learn's conversion is slow beside a small fit, and cannot read device arrays.
+        plain = type(X) is np.ndarray and X.ndim == 2 and X.size > 0 and X.dtype.kind == "f"
+        if plain or is_device_array(X):
+            x = as_matrix(X, "X")
+            validate_data(self, np.broadcast_to(np.float32(0), x.shape), reset=reset, skip_check_array=True)
+            return x
+        dtypes = [np.float64, np.float32]
+        return as_matrix(validate_data(self, X, reset=reset, dtype=dtypes, ensure_all_finite=False), "X")
+
+    def _starts(self, backend: Backend, points: PointSets) -> Tensor:
+        x = points.x[0]
+        random = check_random_state(self.random_state)
+        if not isinstance(self.init, str):
+            centres = as_matrix(self.init, "init", x.dtype).to(x.device)
+            self._validate_center_shape(x, centres)
+            require_finite(centres.sum(), centres, "init")
+            return (centres - points.origin)[None, None]
+        if self.init == "k-means++":
+            return plus_plus_seeds(backend, points, self.n_clusters, self._n_init, random)
+        weights = points.row_weights[0].cpu().numpy()
+        chances = weights / weights.sum()
+        rows = [random.choice(len(x), self.n_clusters, replace=False, p=chances) for _ in range(self._n_init)]
+        return points.take(torch.from_numpy(np.stack(rows)).to(x.device)[None])
+
+    def _against_centres(self, X: Any) -> tuple[PointSets, Tensor]:
+        check_is_fitted(self)
+        x = self._read(X, reset=False)
+        centres = as_matrix(self.cluster_centers_, "cluster_centers_", x.dtype).to(x.device)[None]
+        origin = centres.mean(1)
+        return PointSets(x[None], torch.tensor([len(x)], device=x.device), origin), centres - origin
+
+    def _nearest(self, X: Any) -> tuple[Tensor, Tensor]:
+        points, centres = self._against_centres(X)
+        k = torch.full((1, 1), centres.shape[1], dtype=torch.int32, device=centres.device)
+        labels, distances = select_backend(centres.device, centres.dtype).nearest(points, centres[None], k)
+        require_finite(distances.amax(), points.x, "X")
+        return labels[0, 0], distances[0, 0]
+
+
+def _read_weights(sample_weight: Any, rows: Tensor) -> Tensor | None:
+    if sample_weight is None:
+        return None
+    if is_device_array(sample_weight):
+        sample_weight = as_tensor(sample_weight, "sample_weight").cpu().numpy()
+    weights = _check_sample_weight(sample_weight, np.empty((len(rows), 0)), ensure_non_negative=True)
+    if not weights.any():
+        raise ValueError("Sample weights must contain at least one non-zero number.")
+    return as_tensor(weights, "sample_weight").to(rows.device, rows.dtype).contiguous()[None]

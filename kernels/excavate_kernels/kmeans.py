@@ -1,0 +1,145 @@
+"""Batched K-Means: seeding, Lloyd's loop, empty clusters and restarts, over any back end.
+
+Shapes: ``S`` point sets, ``R`` problems on each, ``K`` centres at most, ``N`` rows, ``D`` features.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .arrays import require_finite, widest_float
+from .backends.reference import Backend, WholeFits, contributions, draw_rows, move_to_means
+from .points import PointSets
+
+
+@dataclass(frozen=True)
+class Fits:
+    centres: Tensor  # [S, R, K, D], in the data's own coordinates
+    labels: Tensor  # [S, R, N], int32
+    inertia: Tensor  # [S, R]
+    iterations: Tensor  # [S, R]
+
+
+def total_variance(backend: Backend, points: PointSets, name: str = "X") -> Tensor:
+    """Each set's mean squared distance from its origin. Refuses NaN and infinity."""
+    S, _, D = points.x.shape
+    totals = backend.squared_distances(points, points.x.new_zeros(S, 1, D))[:, 0]
+    totals = (totals if S == 1 else totals * points.present).sum(-1)
+    require_finite(totals, points.x, name)
+    return totals / points.sizes
+
+
+def plus_plus_seeds(
+    backend: Backend, points: PointSets, K: int, restarts: int, random: np.random.RandomState
+) -> Tensor:
+    """Greedy k-means++ centres, ``[S, restarts, K, D]``. Their first ``k`` are a seeding for ``k``.
+
+    Random numbers are used in scikit-learn's order, so one seed picks the same rows in both.
+    """
+    S, N, _ = points.x.shape
+    device = points.x.device
+    trials = 2 + int(math.log(K))
+    drawn = random.random_sample((S, restarts, 1 + (K - 1) * trials))
+    uniforms = torch.from_numpy(drawn).to(device, widest_float(device))
+    if points.weights is None:
+        seeds = [(uniforms[..., 0] * points.sizes[:, None]).long().minimum(points.sizes[:, None] - 1)]
+    else:
+        seeds = [draw_rows(points, points.weights[:, None], uniforms[:, None, :, 0])[:, 0]]
+    closest = points.x.new_full((S, restarts, N), torch.inf)
+    for step in uniforms[..., 1:].reshape(S, restarts, K - 1, trials).permute(2, 0, 1, 3).contiguous():
+        candidates = backend.add_seed_and_draw(points, seeds[-1], closest, step)
+        best = backend.seed_potentials(points, candidates, closest).argmin(-1, keepdim=True)
+        seeds.append(candidates.gather(-1, best)[..., 0])
+    return points.take(torch.stack(seeds, -1))
+
+
+def fit_kmeans(
+    backend: Backend,
+    points: PointSets,
+    starts: Tensor,
+    k: Tensor,
+    *,
+    restarts: int,
+    max_iter: int,
+    tolerance: Tensor,
+) -> Fits:
+    """Run Lloyd's algorithm from ``starts`` and keep the best of every ``restarts`` adjacent problems.
+
+    Args:
+        starts: First centres ``[S, R, K, D]``, relative to the origin. They are overwritten.
+        k: Centres in each problem, int32 ``[S, R]``.
+        tolerance: A problem stops once its centres' squared shift is no more than this, ``[S]``.
+    """
+    if isinstance(backend, WholeFits):
+        iterations = _fit_one_by_one(backend, points, starts, k, max_iter, tolerance)
+    else:
+        iterations = _iterate(backend, points, starts, k, max_iter, tolerance)
+    labels, distances = backend.nearest(points, starts, k)
+    if points.weights is not None:
+        distances *= points.weights[:, None]
+    inertia = distances.sum(-1)
+
+    # The first restart within rounding of the best wins, so noise never decides how clusters are numbered.
+    S, R = k.shape
+    grouped = inertia.view(S, -1, restarts)
+    near_best = grouped <= grouped.amin(-1, keepdim=True) * (1 + 8 * torch.finfo(inertia.dtype).eps)
+    best = near_best.byte().argmax(-1) + torch.arange(0, R, restarts, device=k.device)
+    kept = torch.arange(S, device=k.device)[:, None], best
+    return Fits(starts[kept] + points.origin[:, None, None], labels[kept], inertia[kept], iterations[kept])
+
+
+def _iterate(
+    backend: Backend, points: PointSets, centres: Tensor, k: Tensor, max_iter: int, tolerance: Tensor
+) -> Tensor:
+    S, R, K, D = centres.shape
+    labels = k.new_full((S, R, points.x.shape[1]), -1)
+    sums = centres.new_zeros((S, R, K, D + 2), dtype=widest_float(k.device))
+    tolerance = tolerance[:, None]
+    history = [k]  # the centres in use at each step: 0 once a problem has stopped
+    for _ in range(max_iter):
+        shifts, emptied = backend.lloyd_step(points, centres, history[-1], labels, sums)
+        if emptied.any():
+            shifts += _refill_empty_clusters(points, centres, k * emptied, labels, sums)
+        history.append(history[-1] * (shifts > tolerance))
+        if not history[-1].any():
+            break
+    return torch.stack(history[:-1]).count_nonzero(0)
+
+
+def _refill_empty_clusters(
+    points: PointSets, centres: Tensor, k: Tensor, labels: Tensor, sums: Tensor
+) -> Tensor:
+    """Give each empty cluster one of the rows farthest from their centres. Returns the shifts."""
+    for s, r in k.nonzero().tolist():
+        size = int(points.sizes[s])
+        x, weights = points.centred[s, :size], points.row_weights[s, :size]
+        own = labels[s, r, :size].long()
+        distances = (x - centres[s, r, own]).square().sum(1)
+        # Rows within rounding of their centre are duplicates: moving them would go on for ever.
+        apart = (distances > 4 * torch.finfo(x.dtype).eps * x.square().sum(1)) & (weights > 0)
+        empty = (sums[s, r, : int(k[s, r]), -1] == 0).nonzero()[:, 0]
+        count = min(len(empty), int(apart.sum()))
+        rows, empty = (distances * apart).argsort(descending=True, stable=True)[:count], empty[:count]
+        moved = contributions(x[rows].to(sums.dtype), weights[rows])
+        sums[s, r].index_add_(0, own[rows], moved, alpha=-1)
+        sums[s, r, empty] = moved
+        labels[s, r, rows] = empty.int()
+    return move_to_means(centres, k, sums)[0]
+
+
+def _fit_one_by_one(
+    backend: WholeFits, points: PointSets, centres: Tensor, k: Tensor, max_iter: int, tolerance: Tensor
+) -> Tensor:
+    iterations = torch.zeros_like(k)
+    for s, r in k.nonzero().tolist():
+        size, start = int(points.sizes[s]), centres[s, r, : int(k[s, r])]
+        weights = None if points.weights is None else points.weights[s, :size]
+        fitted, steps = backend.fit_centres(
+            points.centred[s, :size], weights, start, max_iter=max_iter, tolerance=float(tolerance[s])
+        )
+        start.copy_(fitted)
+        iterations[s, r] = steps
+    return iterations
