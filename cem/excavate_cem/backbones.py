@@ -1,0 +1,121 @@
+"""The built-in networks that turn inputs into a CEM's latent."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+LATENT_SIZE = 128
+
+
+class Standardise(nn.Module):
+    """Centres and scales each column, or each channel of an image, so that units do not matter."""
+
+    mean: Tensor
+    scale: Tensor
+
+    def __init__(self, shape: Sequence[int]) -> None:
+        super().__init__()
+        broadcast = (shape[0],) + (1,) * (len(shape) - 1)
+        self.register_buffer("mean", torch.zeros(broadcast))
+        self.register_buffer("scale", torch.ones(broadcast))
+
+    def adapt(self, x: Tensor) -> None:
+        over = [0, *range(2, x.ndim)]
+        count = x.numel() // x.shape[1]
+        parts = x.split(max(1, (1 << 22) // x[0].numel()))
+        mean = sum(part.sum(over) / count for part in parts)
+        self.mean.view(-1).copy_(torch.as_tensor(mean))
+        centre = self.mean.to(x.device)
+        variance = sum((part - centre).square().sum(over) / count for part in parts)
+        # A column that is nearly always the same would otherwise turn its rare values into huge ones.
+        span = x.amax(over) - x.amin(over)
+        scale = torch.as_tensor(variance).sqrt().maximum(span / 8)
+        self.scale.view(-1).copy_(scale.where(span > 0, 1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x - self.mean) / self.scale
+
+
+class ChannelsLast(nn.Module):
+    """Convolutions are fastest in this layout, on CPUs and on tensor cores."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.contiguous(memory_format=torch.channels_last)
+
+
+def _convolution(inputs: int, outputs: int, kernel: int, stride: int) -> list[nn.Module]:
+    layer = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
+    return [layer, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
+
+
+def _latent_layer(inputs: int) -> list[nn.Module]:
+    # No activation: independent factors then add up in the latent, which is what discovery separates best.
+    return [
+        nn.Flatten(),
+        nn.Dropout(0.1),
+        nn.Linear(inputs, LATENT_SIZE, bias=False),
+        nn.BatchNorm1d(LATENT_SIZE),
+    ]
+
+
+def mlp(shape: Sequence[int]) -> nn.Module:
+    hidden = [nn.Linear(math.prod(shape), 256, bias=False), nn.BatchNorm1d(256), nn.ReLU(inplace=True)]
+    return nn.Sequential(Standardise(shape), nn.Flatten(), *hidden, *_latent_layer(256))
+
+
+def cnn(shape: Sequence[int]) -> nn.Module:
+    """Strided convolutions down to at most 4 × 4, and at least two of them."""
+    channels, height, width = shape
+    layers: list[nn.Module] = []
+    halvings = max(1, math.ceil(math.log2(math.sqrt(height * width) / 4)))
+    strides = [1] * (2 - halvings) + [2] * halvings
+    for i, stride in enumerate(strides):
+        outputs = max(16, 64 >> (len(strides) - 1 - i))
+        layers += _convolution(channels, outputs, 5 if i == 0 and stride == 2 else 3, stride)
+        channels, height, width = outputs, -(-height // stride), -(-width // stride)
+    return nn.Sequential(
+        Standardise(shape), ChannelsLast(), *layers, *_latent_layer(channels * height * width)
+    )
+
+
+def paper_cnn(shape: Sequence[int]) -> nn.Module:
+    """The paper's Table 2: four unstrided convolutions of 16 maps, then a linear layer."""
+    channels, height, width = shape
+    layers: list[nn.Module] = []
+    for inputs in (channels, 16, 16, 16):
+        layers += [nn.Conv2d(inputs, 16, 3, padding=1), nn.BatchNorm2d(16), nn.LeakyReLU(inplace=True)]
+    return nn.Sequential(ChannelsLast(), *layers, nn.Flatten(), nn.Linear(16 * height * width, LATENT_SIZE))
+
+
+BACKBONES: dict[str, Callable[[Sequence[int]], nn.Module]] = {"mlp": mlp, "cnn": cnn, "paper-cnn": paper_cnn}
+
+
+def build_backbone(name: str, shape: Sequence[int], x: Tensor | None = None) -> nn.Module:
+    """A new backbone for inputs of ``shape`` (one row's), with its scaling taken from ``x`` if given."""
+    if name not in BACKBONES:
+        raise ValueError(f"Unknown backbone {name!r}. Choose {', '.join(BACKBONES)}, or pass an nn.Module.")
+    if name != "mlp" and len(shape) != 3:
+        raise ValueError(
+            f"The {name} backbone takes images [N, channels, H, W], but each row has shape {list(shape)}. "
+            "Use backbone='mlp'."
+        )
+    backbone = BACKBONES[name](shape)
+    vars(backbone)["builtin_name"] = name  # lets a saved model rebuild it
+    for module in backbone.modules():
+        if isinstance(module, Standardise) and x is not None:
+            module.adapt(x)
+    return backbone.to(memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
+
+
+@torch.no_grad()
+def latent_size(backbone: nn.Module, x: Tensor) -> int:
+    """How many features ``backbone`` gives for each row of ``x``. Leaves it in evaluation mode."""
+    try:
+        latent = backbone.eval()(x)
+    except RuntimeError as error:
+        raise ValueError(f"The backbone cannot take a batch of shape {list(x.shape)}: {error}") from error
+    if not isinstance(latent, Tensor) or latent.ndim < 2 or len(latent) != len(x):
+        raise ValueError("The backbone must return one tensor [N, features] for a batch of N rows.")
+    return latent[0].numel()

@@ -1,0 +1,35 @@
+"""The CEM's training loss, with unsure labels and RandInt."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .model import CEM
+
+
+@dataclass(frozen=True)
+class ConceptLoss:
+    """Cross-entropy on the task plus weighted binary cross-entropy on the concepts.
+
+    An unsure (NaN) concept label adds nothing and is never intervened on. All fields are tensors on
+    the model's device, so that other values reuse the same compiled step.
+    """
+
+    on_weights: Tensor  # [C]: weight of a concept's term where it is on
+    off_weights: Tensor  # [C]
+    class_weights: Tensor  # [classes]
+    rates: Tensor  # [2]: RandInt draws each example's intervention rate uniformly from this range
+
+    def __call__(self, model: CEM, x: Tensor, y: Tensor, concepts: Tensor) -> Tensor:
+        interventions = None
+        if model.training:
+            rate = torch.lerp(self.rates[0], self.rates[1], torch.rand_like(concepts[:, :1]))
+            interventions = concepts.where(torch.rand_like(concepts) < rate, torch.nan)
+        output = model(x, interventions)
+        weights = (concepts == 1) * self.on_weights + (concepts == 0) * self.off_weights
+        errors = functional.binary_cross_entropy_with_logits(
+            output.concept_logits.float(), concepts.nan_to_num(), weights, reduction="sum"
+        )
+        return functional.cross_entropy(output.task_logits.float(), y, self.class_weights) + errors / len(y)

@@ -1,0 +1,155 @@
+"""The one training loop. It takes a batch source and a loss, and knows nothing of concepts."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adamw import adamw
+
+Loss = Callable[..., Tensor]  # (model, *batch) -> scalar
+
+# An estimate, not measured on a GPU: a cold compile takes about 30 s and saves 1 to 2 ms a step.
+STEPS_THAT_REPAY_COMPILING = 20_000
+_WARM_UP = 0.15
+
+
+class BatchSource(Protocol):
+    """Yields one epoch of batches, on the model's device, each time it is iterated."""
+
+    def __len__(self) -> int: ...
+    def __iter__(self) -> Iterator[Sequence[Tensor]]: ...
+
+
+@dataclass(frozen=True)
+class Schedule:
+    epochs: int
+    batch_size: int
+    learning_rate: float
+    weight_decay: float = 0.0
+    one_cycle: bool = False  # rise to the learning rate, then fall to zero; otherwise it is constant
+    patience: int | None = None  # stop after this many epochs with no better validation loss
+
+    def __post_init__(self) -> None:
+        if self.epochs < 1 or self.batch_size < 2 or not self.learning_rate > 0:
+            raise ValueError(f"Expected epochs ≥ 1, batch_size ≥ 2 and learning_rate > 0, got {self}.")
+
+    def rate_at(self, fraction: float) -> float:
+        if not self.one_cycle:
+            return self.learning_rate
+        return self.learning_rate * min(fraction / _WARM_UP, (1 - fraction) / (1 - _WARM_UP))
+
+
+def worth_compiling(device: torch.device, steps: int) -> bool:
+    return device.type == "cuda" and steps >= STEPS_THAT_REPAY_COMPILING
+
+
+def mixed_precision(device: torch.device) -> AbstractContextManager[Any]:
+    """bfloat16 on GPUs that have it. It needs no loss scaling, and so no check on the host."""
+    enabled = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    return torch.autocast("cuda" if enabled else "cpu", torch.bfloat16, enabled=enabled)
+
+
+def _evaluate(loss: Loss, model: nn.Module, *batch: Tensor) -> Tensor:
+    return loss(model, *batch)
+
+
+@cache
+def _compiled(device_type: str) -> Loss:
+    # Steps of small models are bound by launches, which CUDA graphs remove.
+    return torch.compile(_evaluate, dynamic=False, mode="reduce-overhead" if device_type == "cuda" else None)
+
+
+class Step:
+    """One AdamW update. Nothing in it waits for the device."""
+
+    def __init__(self, model: nn.Module, loss: Loss, weight_decay: float, *, compile: bool) -> None:
+        self.model, self.loss, self.weight_decay, self.compile = model, loss, weight_decay, compile
+        self.parameters = [p for p in model.parameters() if p.requires_grad]
+        self.device = self.parameters[0].device
+        # The functional optimiser, since the class imports the compiler: two seconds on every run.
+        self.state = [
+            (torch.zeros_like(p), torch.zeros_like(p), torch.zeros((), device=p.device))
+            for p in self.parameters
+        ]
+
+    def __call__(self, batch: Sequence[Tensor], learning_rate: float) -> Tensor:
+        if self.compile:
+            torch.compiler.cudagraph_mark_step_begin()
+        with mixed_precision(self.device):
+            value = (_compiled(self.device.type) if self.compile else _evaluate)(
+                self.loss, self.model, *batch
+            )
+        value.backward()
+        updated = [
+            (p, p.grad, *state)
+            for p, state in zip(self.parameters, self.state, strict=True)
+            if p.grad is not None
+        ]
+        parameters, gradients, means, squares, counts = map(list, zip(*updated, strict=True))
+        with torch.no_grad():
+            adamw(
+                *(parameters, gradients, means, squares, [], counts),
+                fused=self.device.type in ("cpu", "cuda"),
+                amsgrad=False,
+                beta1=0.9,
+                beta2=0.999,
+                lr=learning_rate,
+                weight_decay=self.weight_decay,
+                eps=1e-8,
+                maximize=False,
+            )
+        for parameter in parameters:
+            parameter.grad = None
+        return value.detach()
+
+
+@torch.enable_grad()
+def train(
+    model: nn.Module,
+    batches: BatchSource,
+    loss: Loss,
+    schedule: Schedule,
+    *,
+    validation: BatchSource | None = None,
+    compile: bool = False,
+    on_progress: Callable[[float], None] | None = None,
+) -> int:
+    """Minimise ``loss(model, *batch)``, and leave the model in evaluation mode.
+
+    With ``schedule.patience`` and ``validation``, training stops early and the last weights are kept.
+
+    Args:
+        on_progress: Called after each step with the share of the schedule that is done.
+
+    Returns:
+        The number of epochs run.
+    """
+    model.zero_grad()
+    step = Step(model, loss, schedule.weight_decay, compile=compile)
+    steps, done = schedule.epochs * len(batches), 0
+    best, best_epoch = math.inf, 0
+    for epoch in range(1, schedule.epochs + 1):
+        model.train()
+        for batch in batches:
+            value = step(batch, schedule.rate_at((done + 0.5) / steps))
+            done += 1
+            if on_progress:
+                on_progress(done / steps)
+        model.eval()
+        if not value.isfinite():
+            raise FloatingPointError(
+                f"The loss became {float(value)} in epoch {epoch}. Lower the learning rate, or rescale the inputs."
+            )
+        if validation is not None and schedule.patience is not None:
+            with torch.no_grad(), mixed_precision(step.device):
+                total = float(sum(loss(model, *batch) * len(batch[0]) for batch in validation))
+            if total < best:
+                best, best_epoch = total, epoch
+            elif epoch - best_epoch >= schedule.patience:
+                break
+    return epoch
