@@ -1,0 +1,155 @@
+"""Turns the arrays that users pass into tensors, refusing what cannot be trained on."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from excavate_kernels.arrays import as_tensor, is_device_array
+
+from ..errors import InputError
+
+
+def read_numbers(values: Any, name: str, *, keep_integers: bool = False) -> Tensor:
+    if hasattr(values, "toarray"):
+        raise InputError(f"{name} is sparse. Pass {name}.toarray(), after reducing its width if need be.")
+    try:
+        if hasattr(values, "to_numpy"):  # pandas, whose own missing value is not NaN
+            values = values.astype("float64")
+        numbers = as_tensor(values, name)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} must be a rectangular array of numbers: {error}") from error
+    return numbers if keep_integers and not numbers.is_floating_point() else numbers.float()
+
+
+def read_features(X: Any, name: str = "X", *, keep_integers: bool = False) -> Tensor:
+    x = read_numbers(X, name, keep_integers=keep_integers)
+    if x.ndim < 2 or x.numel() == 0:
+        raise InputError(
+            f"{name} must be [N, features] or [N, channels, H, W] and not empty, got {list(x.shape)}."
+        )
+    if not all(extreme.isfinite() for extreme in x.aminmax()):
+        bad = (~x.isfinite()).flatten(1).any(1).nonzero()[:, 0]
+        raise InputError(
+            f"{name} has NaN or infinity (as float32) in {len(bad)} row(s), the first being row {int(bad[0])}. "
+            "Fill or drop those rows."
+        )
+    return x
+
+
+def read_states(values: Any, name: str, rows: int, columns: int | None = None) -> Tensor:
+    """Concept states ``[rows, columns]`` of 1, 0 or NaN. ``None`` means no concepts, or all unknown."""
+    if values is None:
+        return torch.full((rows, columns or 0), torch.nan, device="cpu")
+    states = read_numbers(values, name)
+    states = states[:, None] if states.ndim == 1 else states
+    if states.ndim != 2 or len(states) != rows or columns not in (None, states.shape[1]):
+        raise InputError(
+            f"{name} must have shape [{rows}, {'concepts' if columns is None else columns}], one row for each row "
+            f"of X, got {list(states.shape)}."
+        )
+    bad = ((states != 0) & (states != 1) & ~states.isnan()).nonzero()
+    if len(bad):
+        row, column = bad[0].tolist()
+        raise InputError(
+            f"{name} must hold 1, 0 or NaN (unknown), but row {row}, column {column} is {float(states[row, column]):g}. "
+            "Threshold scores, and give each category a column of its own."
+        )
+    return states
+
+
+def column_names(values: Any, given: Sequence[str] | None, count: int, prefix: str) -> list[str]:
+    """The names given, else a data frame's own, else numbered ones."""
+    names = getattr(values, "columns", None) if given is None else given
+    names = [f"{prefix} {i + 1}" for i in range(count)] if names is None else [str(name) for name in names]
+    if len(names) != count or len(set(names)) != count:
+        raise InputError(f"Expected {count} distinct names for the {prefix} columns, got {names}.")
+    return names
+
+
+def _label_values(y: Any, rows: int) -> np.ndarray:
+    if y is None:
+        raise InputError("y is missing. Pass the class of each row, or a Dataset of (x, y) pairs.")
+    values = as_tensor(y, "y").cpu().numpy() if is_device_array(y) else np.asarray(y)
+    if values.shape not in ((rows,), (rows, 1)):
+        raise InputError(
+            f"y must hold one class for each of the {rows} rows of X, got shape {list(values.shape)}."
+        )
+    values = values.ravel()
+    if values.dtype.kind == "O":
+        if not all(isinstance(value, str) for value in values):
+            if not all(isinstance(value, int | float | np.number) for value in values):
+                raise InputError("y has missing values, or mixes text with numbers. Give every row a class.")
+            values = np.array(values.tolist())
+    elif values.dtype.kind not in "biufU":
+        raise InputError(
+            f"y must hold numbers or text, got dtype {values.dtype}. Convert it with astype(str)."
+        )
+    if values.dtype.kind == "f" and not np.isfinite(values).all():
+        raise InputError(
+            f"y has NaN or infinity, first at row {np.argmin(np.isfinite(values))}. Drop those rows."
+        )
+    return values
+
+
+@dataclass(frozen=True)
+class Classes:
+    """The task's classes, in the order of the model's outputs."""
+
+    values: np.ndarray
+    as_tensors: bool
+
+    @classmethod
+    def of(cls, y: Any, rows: int) -> Classes:
+        values = np.unique(_label_values(y, rows))
+        if len(values) < 2:
+            raise InputError(f"y has only one class ({values[0]}). A task needs at least two.")
+        if len(values) > rows / 2:
+            raise InputError(
+                f"y has {len(values)} distinct values in {rows} rows, so it is not a class label. Bin it first."
+            )
+        return cls(values, isinstance(y, Tensor))
+
+    def encode(self, y: Any, rows: int) -> Tensor:
+        """Class numbers, with -1 for a class that training did not have."""
+        distinct, positions = np.unique(_label_values(y, rows), return_inverse=True)
+        numbers = {value: number for number, value in enumerate(self.values.tolist())}
+        codes = np.array([numbers.get(value, -1) for value in distinct.tolist()])
+        if (codes < 0).all():
+            raise InputError(
+                f"y has none of the model's classes {self.values[:5].tolist()}: it has {distinct[:5].tolist()}."
+            )
+        return torch.from_numpy(codes[positions])
+
+    def decode(self, codes: Tensor, device: torch.device) -> Any:
+        values = self.values[codes.cpu().numpy()]
+        return torch.from_numpy(values).to(device) if self.as_tensors else values
+
+
+def unpack(X: Any, y: Any = None, concepts: Any = None) -> tuple[Any, Any, Any]:
+    """Read a Dataset of ``x``, ``(x, y)`` or ``(x, y, concepts)`` into memory. Arguments win over its items."""
+    if not isinstance(X, Dataset):
+        return X, y, concepts
+    try:
+        batches = list(DataLoader(X, batch_size=256, generator=torch.Generator()))
+    except (RuntimeError, TypeError) as error:
+        raise InputError(f"The Dataset's items must be tensors or arrays of one shape: {error}") from error
+    if not batches or isinstance(batches[0], dict):
+        raise InputError("The Dataset must have items of the form x, (x, y) or (x, y, concepts).")
+    fields = zip(*([batch] if isinstance(batch, Tensor) else batch for batch in batches), strict=True)
+    x, own_y, own_concepts, *_ = [*map(_joined, fields), None, None]
+    return x, own_y if y is None else y, own_concepts if concepts is None else concepts
+
+
+def _joined(batches: Sequence[Any]) -> Any:
+    if isinstance(batches[0], Tensor):
+        return torch.cat(list(batches))
+    if isinstance(batches[0][0], Tensor):  # each item held a list, which arrives as one tensor per position
+        return torch.cat([torch.stack(batch, 1) for batch in batches])
+    return np.concatenate(batches)

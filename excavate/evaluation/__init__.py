@@ -1,0 +1,1 @@
+"""Scores a finished model against held-out truth."""

@@ -1,0 +1,1 @@
+"""The stages of an excavation in order, and the folder that keeps its result."""

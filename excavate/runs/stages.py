@@ -1,0 +1,113 @@
+"""Each method's stages in order: train, embed, cluster, label, retrain."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from excavate_cem import CEM, CEMOutput, run_cem
+
+from ..discovery import paper
+from ..discovery.result import Origin
+from ..discovery.settings import PaperSettings, SplitSettings
+from ..discovery.split import Evidence, split_concepts
+from .training import Training
+
+_PAPER_LIMIT = 10
+_GOOD_ACCURACY = 0.9
+_MOST_CYCLES = 3
+_EXPLAINED = 0.1  # nats per row; less than this left in the task labels is mostly the model's own errors
+
+
+@dataclass
+class Excavation:
+    initial: CEM
+    final: CEM
+    labels: Tensor  # [N, provided + discovered]
+    origins: list[Origin] = field(default_factory=list)
+    rejected: int | None = None  # proposals that the paper's checks called duplicates
+
+
+def _first_model(training: Training) -> tuple[CEM, CEMOutput]:
+    """Train in short cycles until the model is good or stops improving, since a poor one hides concepts."""
+    data = training.data
+    model, error = training.new_model(data.concepts.shape[1]), 1.0
+    for cycle in range(1 if training.settings.epochs else _MOST_CYCLES):
+        training.fit(
+            model, data.concepts, "Training further" if cycle else "Training on the provided concepts"
+        )
+        output = run_cem(model, data.x)
+        before, error = error, float((output.task_logits.argmax(1) != data.y)[data.held_out].float().mean())
+        if error < 1 - _GOOD_ACCURACY or (cycle and error > 0.85 * before):
+            break
+    return model, output
+
+
+def excavate_by_splitting(
+    training: Training, settings: SplitSettings, limit: int | None, initial: CEM | None
+) -> Excavation:
+    data = training.data
+    model, output = _first_model(training) if initial is None else (initial, run_cem(initial, data.x))
+    result = Excavation(model, model, data.concepts)
+    magnitude = torch.linalg.vector_norm(data.x.flatten(1).float(), dim=1).to(data.y.device)
+    # A model that the user trained may have seen every row but the validation rows.
+    unseen = data.held_out if initial is None or data.n_own < len(data.y) else None
+    for level in range(settings.max_levels):
+        if len(result.origins) == limit:
+            break
+        if level:
+            model = training.new_model(result.labels.shape[1], start=model)
+            training.fit(model, result.labels, "Retraining, to look deeper")
+            output = run_cem(model, data.x)
+        C = result.labels.shape[1]
+        states = result.labels.where(~result.labels.isnan(), output.concept_logits[:, :C].sigmoid())
+        with training.progress.stage("Discovering deeper concepts" if level else "Discovering concepts"):
+            found = split_concepts(
+                Evidence(output.embeddings[:, :C], states, output.latent, data.y, unseen, magnitude),
+                settings,
+                max_concepts=None if limit is None else limit - len(result.origins),
+                n_provided=data.concepts.shape[1],
+            )
+        result.labels = torch.cat([result.labels, found.labels], 1)
+        result.origins += found.origins
+        if not found.origins or (found.unexplained or 0) < _EXPLAINED:
+            break
+    if result.origins or initial is None:
+        result.final = training.new_model(result.labels.shape[1], start=model)
+        training.fit(
+            result.final, result.labels, f"Retraining with {len(result.origins)} new concepts", final=True
+        )
+    return result
+
+
+def excavate_as_published(
+    training: Training, settings: PaperSettings, limit: int | None, initial: CEM | None
+) -> Excavation:
+    """Figure 4, repeated until the limit is reached or no set gives a new concept."""
+    data = training.data
+    if initial is None:
+        initial = training.new_model(data.concepts.shape[1])
+        training.fit(initial, data.concepts, "Training on the provided concepts")
+    result, rejected = Excavation(initial, initial, data.concepts), 0
+    rows = (~data.held_out).nonzero()[:, 0]
+    output = run_cem(initial, data.x)
+    while len(result.origins) < (_PAPER_LIMIT if limit is None else limit):
+        probabilities = output.concept_logits[rows].sigmoid()
+        for proposal in paper.proposals(
+            output.embeddings[rows], probabilities, result.labels[rows], settings
+        ):
+            if proposal is not None:
+                column = torch.full_like(data.concepts[:, 0], torch.nan).index_copy_(0, rows, proposal[0])
+                labels = torch.cat([result.labels, column[:, None]], 1)
+                model = training.new_model(labels.shape[1])
+                training.fit(model, labels, f"Retraining with new concept {len(result.origins) + 1}")
+                output = run_cem(model, data.x)
+                if paper.is_new(output.concept_logits[rows].sigmoid(), settings):
+                    result.final, result.labels = model, labels
+                    result.origins.append(proposal[1])
+                    break
+            rejected += 1
+        else:
+            break
+    result.rejected = rejected
+    return result

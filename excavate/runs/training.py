@@ -1,0 +1,131 @@
+"""Builds and trains the CEMs of one excavation."""
+
+import copy
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from excavate_cem import CEM, Schedule, build_backbone, fit_cem, latent_size
+
+from ..discovery.settings import require
+from ..errors import as_input_error
+from .progress import Progress
+
+_STEPS = 900  # in one short training
+_MOST_EPOCHS = 40
+
+
+@dataclass(frozen=True)
+class TrainingSettings:
+    """The split method's defaults. ``None`` follows the size of the data."""
+
+    epochs: int | None = None
+    batch_size: int | None = None
+    learning_rate: float | None = None
+    weight_decay: float = 0.05
+    one_cycle: bool = True
+    patience: int | None = None
+    # A low weight lets the first model learn the task's own distinctions, which are what we look for.
+    concept_weight: float = 1.0
+    intervention_rate: float | None = None
+    rarity_weights: bool = False
+    embedding_size: int = 16
+
+    def __post_init__(self) -> None:
+        positive = (self.epochs, self.learning_rate, self.patience, self.embedding_size)
+        require(
+            self,
+            all(value is None or value > 0 for value in positive),
+            "epochs, learning_rate, patience and embedding_size above 0",
+        )
+        require(self, self.batch_size is None or self.batch_size >= 4, "batch_size ≥ 4")
+        require(
+            self,
+            min(self.weight_decay, self.concept_weight) >= 0,
+            "weight_decay and concept_weight of at least 0",
+        )
+        require(self, 0 <= (self.intervention_rate or 0) <= 1, "intervention_rate from 0 to 1")
+
+
+PAPER_TRAINING = TrainingSettings(
+    epochs=300,
+    batch_size=2048,
+    learning_rate=1e-3,
+    weight_decay=0.0,
+    one_cycle=False,
+    patience=25,
+    concept_weight=10.0,
+    intervention_rate=0.25,
+    rarity_weights=True,
+)
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    """The user's rows, followed by any validation rows. All but ``x`` are on the model's device."""
+
+    x: Tensor
+    y: Tensor
+    concepts: Tensor
+    held_out: Tensor  # bool [N]: kept from every model that discovery looks at
+    n_own: int  # rows before the validation rows, which no model trains on
+    n_classes: int
+
+
+@dataclass(frozen=True)
+class Training:
+    data: TrainingData
+    backbone: str | nn.Module
+    settings: TrainingSettings
+    compile: bool | None
+    progress: Progress
+
+    def new_model(self, n_concepts: int, start: CEM | None = None) -> CEM:
+        """A CEM with fresh concept layers, on a copy of the backbone of ``start`` or on a new one."""
+        x, device = self.data.x, self.data.y.device
+        source = self.backbone if start is None else start.backbone
+        with as_input_error():
+            if isinstance(source, str):
+                backbone = build_backbone(source, x.shape[1:], x[: self.data.n_own])
+            else:
+                backbone = copy.deepcopy(source)
+            width = latent_size(backbone.to(device), x[:2].to(device))
+        # With no concepts at all, one unlabelled embedding carries the task.
+        size = self.settings.embedding_size
+        return CEM(backbone, width, max(n_concepts, 1), self.data.n_classes, embedding_size=size).to(device)
+
+    def fit(self, model: CEM, labels: Tensor, title: str, *, final: bool = False) -> None:
+        """Train on the rows that are not held out or, if ``final``, on all the user's rows for longer."""
+        data, settings = self.data, self.settings
+        rows = torch.arange(data.n_own, device=labels.device) if final else (~data.held_out).nonzero()[:, 0]
+        batch_size = settings.batch_size or min(512, max(64, len(rows) // 256))
+        short = min(_MOST_EPOCHS, max(2, round(_STEPS * batch_size / len(rows))))
+        # The built-in backbones are normalised throughout. The user's may not be, or may be pretrained.
+        rate = settings.learning_rate or (1e-2 if hasattr(model.backbone, "builtin_name") else 2e-3)
+        epochs = settings.epochs or (math.ceil(1.6 * short) if final else short)
+        with self.progress.stage(title) as report:
+            fit_cem(
+                model,
+                data.x,
+                data.y,
+                fill_slots(labels, model),
+                Schedule(
+                    epochs, batch_size, rate, settings.weight_decay, settings.one_cycle, settings.patience
+                ),
+                # The weight is of a mean over concepts, so keep each one's share as their number grows.
+                concept_weight=settings.concept_weight
+                * (1 if settings.rarity_weights else model.n_concepts / 2),
+                intervention_rate=settings.intervention_rate,
+                paper_weights=settings.rarity_weights,
+                rows=rows,
+                validation_rows=None if final else data.held_out.nonzero()[:, 0],
+                compile=self.compile,
+                on_progress=report,
+            )
+
+
+def fill_slots(states: Tensor, model: CEM) -> Tensor:
+    """``states`` with an unknown column for the unlabelled embedding of a model that has no concepts."""
+    return states if states.shape[1] else states.new_full((len(states), model.n_concepts), torch.nan)
