@@ -45,6 +45,13 @@ class ChannelsLast(nn.Module):
         return x.contiguous(memory_format=torch.channels_last)
 
 
+class PixelsFirst(nn.Module):
+    """Lets a channels-last map be flattened without a copy."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.permute(0, 2, 3, 1)
+
+
 def _convolution(inputs: int, outputs: int, kernel: int, stride: int) -> list[nn.Module]:
     layer = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
     return [layer, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
@@ -54,14 +61,18 @@ def _latent_layer(inputs: int) -> list[nn.Module]:
     # No activation: independent factors then add up in the latent, which is what discovery separates best.
     return [
         nn.Flatten(),
-        nn.Dropout(0.1),
         nn.Linear(inputs, LATENT_SIZE, bias=False),
         nn.BatchNorm1d(LATENT_SIZE),
     ]
 
 
 def mlp(shape: Sequence[int]) -> nn.Module:
-    hidden = [nn.Linear(math.prod(shape), 256, bias=False), nn.BatchNorm1d(256), nn.ReLU(inplace=True)]
+    hidden = [
+        nn.Linear(math.prod(shape), 256, bias=False),
+        nn.BatchNorm1d(256),
+        nn.ReLU(inplace=True),
+        nn.Dropout(0.1),
+    ]
     return nn.Sequential(Standardise(shape), nn.Flatten(), *hidden, *_latent_layer(256))
 
 
@@ -76,7 +87,7 @@ def cnn(shape: Sequence[int]) -> nn.Module:
         layers += _convolution(channels, outputs, 5 if i == 0 and stride == 2 else 3, stride)
         channels, height, width = outputs, -(-height // stride), -(-width // stride)
     return nn.Sequential(
-        Standardise(shape), ChannelsLast(), *layers, *_latent_layer(channels * height * width)
+        Standardise(shape), ChannelsLast(), *layers, PixelsFirst(), *_latent_layer(channels * height * width)
     )
 
 

@@ -61,3 +61,19 @@ class Batches:
         if taken.device.type == "cpu" and self.device.type == "cuda":
             taken = taken.pin_memory()  # a copy from pageable memory would wait for the GPU
         return taken.to(self.device, non_blocking=True)
+
+
+class Jittered:
+    """Shifts each batch's images by up to a pixel in the first ``passes`` passes, and leaves later ones true."""
+
+    def __init__(self, batches: Batches, passes: int) -> None:
+        self.batches, self.passes = batches, passes
+
+    def __len__(self) -> int:
+        return len(self.batches)
+
+    def __iter__(self) -> Iterator[list[Tensor]]:
+        self.passes -= 1
+        shifts = torch.randint(-1, 2, (len(self), 2), device="cpu").tolist()
+        for (images, *rest), shift in zip(self.batches, shifts, strict=True):
+            yield [images.roll(shift, (2, 3)) if self.passes >= 0 else images, *rest]

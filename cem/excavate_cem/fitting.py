@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .batches import Batches
+from .batches import Batches, Jittered
 from .loss import ConceptLoss
 from .model import CEM, CEMOutput
 from .trainer import Schedule, train, worth_compiling
@@ -41,6 +41,7 @@ def fit_cem(
     concept_weight: float = 10.0,
     intervention_rate: float | None = 0.25,
     paper_weights: bool = False,
+    jitter: bool = False,
     rows: Tensor | None = None,
     validation_rows: Tensor | None = None,
     compile: bool | None = None,
@@ -55,6 +56,7 @@ def fit_cem(
         intervention_rate: RandInt's chance of showing the model a concept's true value. ``None``
             draws a chance for each example, which prepares the model for any number of corrections.
         paper_weights: Weigh classes and concepts by their rarity, as the paper's code does.
+        jitter: Shift images by up to a pixel, in all but the last epoch.
         rows: Train on only these rows.
         validation_rows: Rows whose loss decides when to stop early.
         compile: Whether to use ``torch.compile``. By default, on CUDA where the run is long enough.
@@ -79,8 +81,9 @@ def fit_cem(
         validation = Batches(
             batches.tensors, schedule.batch_size, device, shuffle=False, rows=validation_rows
         )
+    source = Jittered(batches, schedule.epochs - 1) if jitter else batches
     epochs = train(
-        trained, batches, loss, schedule, validation=validation, compile=compile, on_progress=on_progress
+        trained, source, loss, schedule, validation=validation, compile=compile, on_progress=on_progress
     )
     if trained is not model:
         model.copy_common_weights(trained)

@@ -17,7 +17,8 @@ from .settings import SplitSettings
 from .views import root_views, set_views, structureless
 
 MIN_CLUSTER = 10
-_SWEEP_ROWS = 2000
+_SWEEP_ROWS = 1500
+_RESTARTS = 5
 _SILHOUETTE_ROWS = 800
 _MIN_EXCLUSIVITY = 1.5
 
@@ -98,9 +99,15 @@ def _recurring(
     first, second = order[:half], order[half : 2 * half]
     seed = draw_seed(device)
     sweeps = kmeans_sweep(
-        [view[first] for view in real + null], ks, silhouette_rows=_SILHOUETTE_ROWS, seed=seed
+        [view[first] for view in real + null],
+        ks,
+        n_init=_RESTARTS,
+        silhouette_rows=_SILHOUETTE_ROWS,
+        seed=seed,
     )
-    repeats = kmeans_sweep([view[second] for view in real], ks, silhouette_rows=0, seed=seed)
+    repeats = kmeans_sweep(
+        [view[second] for view in real], ks, n_init=_RESTARTS, silhouette_rows=0, seed=seed
+    )
     # Two samples' silhouettes differ by chance, by more in smaller samples.
     margin = 0.01 + 0.5 / math.sqrt(min(half, _SILHOUETTE_ROWS))
     checked, discriminant, whole = trusted[rows.rows], Discriminant(latent), Partition.whole(rows)

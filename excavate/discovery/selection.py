@@ -11,7 +11,7 @@ from .description import cells_of, row_costs
 from .sets import EmbeddingSet
 
 _TIGHTNESS_BONUS = 2.5  # in prices, per unit of silhouette
-_SEPARATED_PRICE = 0.1  # share of the price for a cluster that the data itself sets apart
+_SEPARATED_PRICE = -0.25  # in prices: a cluster that the data itself sets apart is worth having
 
 
 @dataclass

@@ -48,7 +48,7 @@ def excavate_by_splitting(
 ) -> Excavation:
     data = training.data
     model, output = _first_model(training) if initial is None else (initial, run_cem(initial, data.x))
-    result = Excavation(model, model, data.concepts)
+    result, jitter = Excavation(model, model, data.concepts), training.bears_jitter(model)
     magnitude = torch.linalg.vector_norm(data.x.flatten(1).float(), dim=1).to(data.y.device)
     # A model that the user trained may have seen every row but the validation rows.
     unseen = data.held_out if initial is None or data.n_own < len(data.y) else None
@@ -57,7 +57,7 @@ def excavate_by_splitting(
             break
         if level:
             model = training.new_model(result.labels.shape[1], start=model)
-            training.fit(model, result.labels, "Retraining, to look deeper")
+            training.fit(model, result.labels, "Retraining, to look deeper", jitter=jitter)
             output = run_cem(model, data.x)
         C = result.labels.shape[1]
         states = result.labels.where(~result.labels.isnan(), output.concept_logits[:, :C].sigmoid())
@@ -75,7 +75,11 @@ def excavate_by_splitting(
     if result.origins or initial is None:
         result.final = training.new_model(result.labels.shape[1], start=model)
         training.fit(
-            result.final, result.labels, f"Retraining with {len(result.origins)} new concepts", final=True
+            result.final,
+            result.labels,
+            f"Retraining with {len(result.origins)} new concepts",
+            final=True,
+            jitter=jitter,
         )
     return result
 

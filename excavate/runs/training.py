@@ -1,19 +1,18 @@
 """Builds and trains the CEMs of one excavation."""
 
 import copy
-import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from excavate_cem import CEM, Schedule, build_backbone, fit_cem, latent_size
+from excavate_cem import CEM, Schedule, build_backbone, fit_cem, latent_size, run_cem
 
 from ..discovery.settings import require
 from ..errors import as_input_error
 from .progress import Progress
 
-_STEPS = 900  # in one short training
+_STEPS = 800  # in one short training
 _MOST_EPOCHS = 40
 
 
@@ -24,13 +23,13 @@ class TrainingSettings:
     epochs: int | None = None
     batch_size: int | None = None
     learning_rate: float | None = None
-    weight_decay: float = 0.05
+    weight_decay: float = 0.2
     one_cycle: bool = True
     patience: int | None = None
-    # A low weight lets the first model learn the task's own distinctions, which are what we look for.
-    concept_weight: float = 1.0
+    concept_weight: float | None = None
     intervention_rate: float | None = None
     rarity_weights: bool = False
+    jitter: bool = True  # when retraining on images that bear it
     embedding_size: int = 16
 
     def __post_init__(self) -> None:
@@ -43,7 +42,7 @@ class TrainingSettings:
         require(self, self.batch_size is None or self.batch_size >= 4, "batch_size ≥ 4")
         require(
             self,
-            min(self.weight_decay, self.concept_weight) >= 0,
+            min(self.weight_decay, self.concept_weight or 0) >= 0,
             "weight_decay and concept_weight of at least 0",
         )
         require(self, 0 <= (self.intervention_rate or 0) <= 1, "intervention_rate from 0 to 1")
@@ -59,6 +58,7 @@ PAPER_TRAINING = TrainingSettings(
     concept_weight=10.0,
     intervention_rate=0.25,
     rarity_weights=True,
+    jitter=False,
 )
 
 
@@ -96,34 +96,61 @@ class Training:
         size = self.settings.embedding_size
         return CEM(backbone, width, max(n_concepts, 1), self.data.n_classes, embedding_size=size).to(device)
 
-    def fit(self, model: CEM, labels: Tensor, title: str, *, final: bool = False) -> None:
+    def fit(
+        self, model: CEM, labels: Tensor, title: str, *, final: bool = False, jitter: bool = False
+    ) -> None:
         """Train on the rows that are not held out or, if ``final``, on all the user's rows for longer."""
         data, settings = self.data, self.settings
         rows = torch.arange(data.n_own, device=labels.device) if final else (~data.held_out).nonzero()[:, 0]
-        batch_size = settings.batch_size or min(512, max(64, len(rows) // 256))
-        short = min(_MOST_EPOCHS, max(2, round(_STEPS * batch_size / len(rows))))
-        # The built-in backbones are normalised throughout. The user's may not be, or may be pretrained.
-        rate = settings.learning_rate or (1e-2 if hasattr(model.backbone, "builtin_name") else 2e-3)
-        epochs = settings.epochs or (math.ceil(1.6 * short) if final else short)
+        weight = settings.concept_weight
+        if weight is None:
+            # Low at first, so that the model learns the task's own distinctions, which are what we look for.
+            weight = model.n_concepts * (1.5 if labels.shape[1] > data.concepts.shape[1] else 0.5)
         with self.progress.stage(title) as report:
             fit_cem(
                 model,
                 data.x,
                 data.y,
                 fill_slots(labels, model),
-                Schedule(
-                    epochs, batch_size, rate, settings.weight_decay, settings.one_cycle, settings.patience
-                ),
-                # The weight is of a mean over concepts, so keep each one's share as their number grows.
-                concept_weight=settings.concept_weight
-                * (1 if settings.rarity_weights else model.n_concepts / 2),
+                self._schedule(model, len(rows), final),
+                concept_weight=weight,
                 intervention_rate=settings.intervention_rate,
                 paper_weights=settings.rarity_weights,
+                jitter=jitter,
                 rows=rows,
                 validation_rows=None if final else data.held_out.nonzero()[:, 0],
                 compile=self.compile,
                 on_progress=report,
             )
+
+    def _schedule(self, model: CEM, rows: int, final: bool) -> Schedule:
+        settings = self.settings
+        batch_size = min(512, max(64, rows // 256))
+        epochs = min(_MOST_EPOCHS, max(2, round(_STEPS * batch_size / rows)))
+        if final:
+            epochs, batch_size = 2 * epochs, batch_size * 3 // 2
+        # The built-in backbones are normalised throughout. The user's may not be, or may be pretrained.
+        rate = 1e-2 if hasattr(model.backbone, "builtin_name") else 2e-3
+        return Schedule(
+            settings.epochs or epochs,
+            settings.batch_size or batch_size,
+            settings.learning_rate or rate,
+            settings.weight_decay,
+            settings.one_cycle,
+            settings.patience,
+        )
+
+    def bears_jitter(self, model: CEM) -> bool:
+        """Whether the rows are images whose class, as ``model`` sees it, survives a shift by one pixel."""
+        x = self.data.x
+        if not self.settings.jitter or x.ndim != 4 or min(x.shape[2:]) < 16:
+            return False
+        sample = x[:: max(1, len(x) // 500)]
+        true, *shifted = (
+            run_cem(model, each).task_logits.argmax(1)
+            for each in (sample, sample.roll(1, 2), sample.roll(1, 3))
+        )
+        return all((each == true).float().mean() > 0.85 for each in shifted)
 
 
 def fill_slots(states: Tensor, model: CEM) -> Tensor:

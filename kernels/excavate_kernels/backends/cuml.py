@@ -48,7 +48,7 @@ class CumlBackend(TritonBackend, WholeFits):
     def silhouettes(self, x: Tensor, labels: Tensor) -> Tensor:
         with _ordered_with_torch():
             values = silhouette_samples(
-                _to_cupy(x), _to_cupy(labels), metric="euclidean", chunksize=_SILHOUETTE_CHUNK
+                _to_cupy(x), _to_cupy(labels), metric="euclidean", chunksize=min(len(x), _SILHOUETTE_CHUNK)
             )
         return torch.from_dlpack(values)
 
