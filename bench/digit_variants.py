@@ -21,6 +21,7 @@ class Variant:
     rule: Callable = lambda d: d.sum(1)
     marks: Sequence[tuple[float, int]] = ()  # corner marks: how common each is, and what it adds to the label
     layout: Callable = lambda x: x
+    copied: float = 0.0  # share of the examples whose places all show the first digit's image
     wrong_labels: float = 0.0  # share of the training labels that are drawn at random
 
 
@@ -40,12 +41,15 @@ VARIANTS = {
     "two-marks": Variant(range(5), provided=lambda d: d > 2, marks=[(0.4, 1), (0.3, 2)]),
     "side-by-side": Variant(layout=lambda x: np.concatenate([x[:, :1], x[:, 1:]], 3)),
     "flattened": Variant(layout=lambda x: x.reshape(len(x), -1)),
+    "correlated": Variant(copied=0.3),
     "wrong-labels": Variant(wrong_labels=0.15),
 }
 
 
 def draw(variant, pool, random):
     x, values = pool.draw(variant.digits, variant.places, random)
+    copies = random.random(len(x)) < variant.copied
+    x[copies], values[copies] = x[copies, :1], values[copies, :1]
     y, bank = variant.rule(values), (values[:, :, None] == variant.digits).reshape(len(x), -1)
     side = x.shape[-1] // 8
     for corner, (share, effect) in zip((slice(side), slice(-side, None)), variant.marks, strict=False):
@@ -70,8 +74,8 @@ if __name__ == "__main__":
         metrics = run(VARIANTS[name], task, int(seed))
         accuracy = metrics["task_accuracy"]
         print(
-            f"{name:22} {metrics['bank_recovered']} of {metrics['bank_size']} in {len(metrics['discovered'])}, accuracy "
-            f"{accuracy['initial']:.3f} → {accuracy['final']:.3f} → {accuracy['intervened_discovered']:.3f}, "
+            f"{name:22} {metrics['bank_recovered']} of {metrics['bank_size']} in {len(metrics['discovered'])}, "
+            f"accuracy {accuracy['initial']:.3f} → {accuracy['final']:.3f} → {accuracy['intervened_discovered']:.3f}, "
             f"{metrics['seconds']:.0f} s",
             flush=True,
         )

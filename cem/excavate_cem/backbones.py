@@ -57,23 +57,29 @@ def _convolution(inputs: int, outputs: int, kernel: int, stride: int) -> list[nn
     return [layer, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
 
 
-def _latent_layer(inputs: int) -> list[nn.Module]:
-    # No activation: independent factors then add up in the latent, which is what discovery separates best.
-    return [
-        nn.Flatten(),
-        nn.Linear(inputs, LATENT_SIZE, bias=False),
-        nn.BatchNorm1d(LATENT_SIZE),
-    ]
+class MostlyLinear(nn.Module):
+    """A linear map, plus a hidden layer that starts at zero and learns slowly.
+
+    A plain hidden layer mixes the factors of a clean table into clusters of their combinations.
+    """
+
+    def __init__(self, inputs: int) -> None:
+        super().__init__()
+        self.direct = nn.Linear(inputs, LATENT_SIZE, bias=False)
+        self.hidden = nn.Sequential(nn.Linear(inputs, 256, bias=False), nn.BatchNorm1d(256), nn.ReLU(), nn.Dropout(0.1))
+        self.correction = nn.Linear(256, LATENT_SIZE, bias=False)
+        nn.init.zeros_(self.correction.weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.direct(x) + 0.3 * self.correction(self.hidden(x))
+
+
+# No backbone ends in an activation: independent factors then add up in the latent, which is what
+# discovery separates best.
 
 
 def mlp(shape: Sequence[int]) -> nn.Module:
-    hidden = [
-        nn.Linear(math.prod(shape), 256, bias=False),
-        nn.BatchNorm1d(256),
-        nn.ReLU(inplace=True),
-        nn.Dropout(0.1),
-    ]
-    return nn.Sequential(Standardise(shape), nn.Flatten(), *hidden, *_latent_layer(256))
+    return nn.Sequential(Standardise(shape), nn.Flatten(), MostlyLinear(math.prod(shape)), nn.BatchNorm1d(LATENT_SIZE))
 
 
 def cnn(shape: Sequence[int]) -> nn.Module:
@@ -87,7 +93,13 @@ def cnn(shape: Sequence[int]) -> nn.Module:
         layers += _convolution(channels, outputs, 5 if i == 0 and stride == 2 else 3, stride)
         channels, height, width = outputs, -(-height // stride), -(-width // stride)
     return nn.Sequential(
-        Standardise(shape), ChannelsLast(), *layers, PixelsFirst(), *_latent_layer(channels * height * width)
+        Standardise(shape),
+        ChannelsLast(),
+        *layers,
+        PixelsFirst(),
+        nn.Flatten(),
+        nn.Linear(channels * height * width, LATENT_SIZE, bias=False),
+        nn.BatchNorm1d(LATENT_SIZE),
     )
 
 
@@ -117,7 +129,7 @@ def build_backbone(name: str, shape: Sequence[int], x: Tensor | None = None) -> 
     for module in backbone.modules():
         if isinstance(module, Standardise) and x is not None:
             module.adapt(x)
-    return backbone.to(memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
+    return backbone.to(memory_format=torch.channels_last)
 
 
 @torch.no_grad()

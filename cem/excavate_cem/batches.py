@@ -28,21 +28,13 @@ class Batches:
     """
 
     def __init__(
-        self,
-        tensors: Sequence[Tensor],
-        size: int,
-        device: torch.device,
-        *,
-        shuffle: bool,
-        rows: Tensor | None = None,
+        self, tensors: Sequence[Tensor], size: int, device: torch.device, *, shuffle: bool, rows: Tensor | None = None
     ) -> None:
         self.tensors = [place(tensor, device) for tensor in tensors]
         self.device, self.shuffle = device, shuffle
         all_placed = all(tensor.device.type == device.type for tensor in self.tensors)
         index_device = device if all_placed else torch.device("cpu")
-        self.rows = (
-            torch.arange(len(tensors[0]), device=index_device) if rows is None else rows.to(index_device)
-        )
+        self.rows = torch.arange(len(tensors[0]), device=index_device) if rows is None else rows.to(index_device)
         self.count = -(-len(self.rows) // size)
         self.size = len(self.rows) // self.count if shuffle else size
 

@@ -64,9 +64,7 @@ def fit_cem(
     device = model.device
     y, concepts = y.to(device), concepts.to(device)
     if compile is None:
-        compile = worth_compiling(
-            device, schedule.epochs * len(x if rows is None else rows) // schedule.batch_size
-        )
+        compile = worth_compiling(device, schedule.epochs * len(x if rows is None else rows) // schedule.batch_size)
     trained = model.padded(bucket(model.n_concepts)) if compile else model
     spare = (0, trained.n_concepts - model.n_concepts)
     on, off, classes = _weights(y, concepts, model.n_classes, paper_weights)
@@ -78,13 +76,9 @@ def fit_cem(
     batches = Batches(data, schedule.batch_size, device, shuffle=True, rows=rows)
     validation = None
     if validation_rows is not None:
-        validation = Batches(
-            batches.tensors, schedule.batch_size, device, shuffle=False, rows=validation_rows
-        )
+        validation = Batches(batches.tensors, schedule.batch_size, device, shuffle=False, rows=validation_rows)
     source = Jittered(batches, schedule.epochs - 1) if jitter else batches
-    epochs = train(
-        trained, source, loss, schedule, validation=validation, compile=compile, on_progress=on_progress
-    )
+    epochs = train(trained, source, loss, schedule, validation=validation, compile=compile, on_progress=on_progress)
     if trained is not model:
         model.copy_common_weights(trained)
     model.eval()

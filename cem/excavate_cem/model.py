@@ -31,13 +31,7 @@ class CEM(nn.Module):
     in_use: Tensor
 
     def __init__(
-        self,
-        backbone: nn.Module,
-        latent_size: int,
-        n_concepts: int,
-        n_classes: int,
-        *,
-        embedding_size: int = 16,
+        self, backbone: nn.Module, latent_size: int, n_concepts: int, n_classes: int, *, embedding_size: int = 16
     ) -> None:
         super().__init__()
         if min(latent_size, n_concepts, n_classes, embedding_size) < 1:
@@ -77,9 +71,7 @@ class CEM(nn.Module):
 
     def padded(self, slots: int) -> CEM:
         """The same function with unused concepts added, so that many sizes share one compiled step."""
-        wider = CEM(
-            self.backbone, self.latent_size, slots, self.n_classes, embedding_size=self.embedding_size
-        )
+        wider = CEM(self.backbone, self.latent_size, slots, self.n_classes, embedding_size=self.embedding_size)
         wider.to(self.device).in_use[self.n_concepts :] = 0
         wider.copy_common_weights(self)
         return wider
@@ -88,8 +80,6 @@ class CEM(nn.Module):
     def copy_common_weights(self, source: CEM) -> None:
         """Take the weights above the backbone from ``source``, as far as both models have them."""
         for part in ("generators", "scorer", "predictor"):
-            for mine, theirs in zip(
-                getattr(self, part).parameters(), getattr(source, part).parameters(), strict=True
-            ):
+            for mine, theirs in zip(getattr(self, part).parameters(), getattr(source, part).parameters(), strict=True):
                 common = tuple(slice(min(sizes)) for sizes in zip(mine.shape, theirs.shape, strict=True))
                 mine[common] = theirs[common]

@@ -73,22 +73,17 @@ class Step:
         self.device = self.parameters[0].device
         # The functional optimiser, since the class imports the compiler: two seconds on every run.
         self.state = [
-            (torch.zeros_like(p), torch.zeros_like(p), torch.zeros((), device=p.device))
-            for p in self.parameters
+            (torch.zeros_like(p), torch.zeros_like(p), torch.zeros((), device=p.device)) for p in self.parameters
         ]
 
     def __call__(self, batch: Sequence[Tensor], learning_rate: float) -> Tensor:
         if self.compile:
             torch.compiler.cudagraph_mark_step_begin()
         with mixed_precision(self.device):
-            value = (_compiled(self.device.type) if self.compile else _evaluate)(
-                self.loss, self.model, *batch
-            )
+            value = (_compiled(self.device.type) if self.compile else _evaluate)(self.loss, self.model, *batch)
         value.backward()
         updated = [
-            (p, p.grad, *state)
-            for p, state in zip(self.parameters, self.state, strict=True)
-            if p.grad is not None
+            (p, p.grad, *state) for p, state in zip(self.parameters, self.state, strict=True) if p.grad is not None
         ]
         parameters, gradients, means, squares, counts = map(list, zip(*updated, strict=True))
         with torch.no_grad():

@@ -27,24 +27,17 @@ def _parse_setting(text: str) -> tuple[str, Any]:
 def excavate(
     context: typer.Context,
     task: Annotated[str, Option(help="digits-add (needs no files) or mnist-add.")] = "digits-add",
-    data: Annotated[
-        Path | None, Option(help="The folder that holds MNIST/raw. Default: $EXCAVATE_DATA.")
-    ] = None,
+    data: Annotated[Path | None, Option(help="The folder that holds MNIST/raw. Default: $EXCAVATE_DATA.")] = None,
     method: Annotated[str, Option(help="split, or paper for the published algorithm.")] = "split",
-    max_concepts: Annotated[
-        int | None, Option(help="Discover at most this many. Default: all; 10 for paper.")
-    ] = None,
+    max_concepts: Annotated[int | None, Option(help="Discover at most this many. Default: all; 10 for paper.")] = None,
     seed: Annotated[int, Option(help="Draws the task's examples, and governs the run.")] = 0,
     device: Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
     backend: Annotated[str, Option(help="auto, native, triton, cuml or torch.")] = "auto",
     backbone: Annotated[str | None, Option(help="mlp, cnn or paper-cnn. Default: by method.")] = None,
-    compile: Annotated[
-        bool | None, Option(help="Force torch.compile on or off. Default: long runs on CUDA.")
-    ] = None,
+    compile: Annotated[bool | None, Option(help="Force torch.compile on or off. Default: long runs on CUDA.")] = None,
     epochs: Annotated[int | None, Option(help="Epochs in each training. Default: by method.")] = None,
     settings: Annotated[
-        list[str] | None,
-        Option("--set", metavar="NAME=VALUE", help="Any other setting of the method; repeatable."),
+        list[str] | None, Option("--set", metavar="NAME=VALUE", help="Any other setting of the method; repeatable.")
     ] = None,
     out: Annotated[Path | None, Option(help="The run folder. Default: a new one under runs/.")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier run in --out.")] = False,
@@ -52,17 +45,10 @@ def excavate(
     """Train a Concept Embedding Model, discover the concepts that it was not given, and retrain."""
     if context.invoked_subcommand:
         return
-    overrides = dict(map(_parse_setting, settings or [])) | ({} if epochs is None else {"epochs": epochs})
-    taken = overrides.keys() & {
-        "method",
-        "max_concepts",
-        "device",
-        "seed",
-        "backbone",
-        "backend",
-        "compile",
-        "initial",
-    }
+    overrides: dict[str, Any] = dict(map(_parse_setting, settings or [])) | (
+        {} if epochs is None else {"epochs": epochs}
+    )
+    taken = overrides.keys() & {"method", "max_concepts", "device", "seed", "backbone", "backend", "compile", "initial"}
     if taken:
         raise InputError(f"{min(taken)} is not set through --set. See --help.")
 

@@ -13,9 +13,7 @@ from ..report.wording import ACCURACY_TITLES, describe_origin, nothing_found
 
 def print_summary(folder: Path, metrics: dict[str, Any]) -> None:
     console = Console(markup=False, highlight=False)
-    table = Table(
-        "Concept", "Split from", "Rows", "Match", "MCC", "AUC", box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0)
-    )
+    table = Table("Concept", "Split from", "Rows", "Match", "MCC", "AUC", box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0))
     for found in metrics["discovered"]:
         table.add_row(
             found["name"],
@@ -26,9 +24,7 @@ def print_summary(folder: Path, metrics: dict[str, Any]) -> None:
             f"{found['test_auc']:.3f}",
         )
     console.print(table if metrics["discovered"] else nothing_found(metrics))
-    console.print(
-        f"Recovered {metrics['bank_recovered']} of {metrics['bank_size']} held-out concepts. Test accuracy:"
-    )
+    console.print(f"Recovered {metrics['bank_recovered']} of {metrics['bank_size']} held-out concepts. Test accuracy:")
     for key, title in ACCURACY_TITLES.items():
         console.print(f"  {metrics['task_accuracy'][key]:.3f}  {title}")
     console.print(f"Report: {folder / 'report.html'}", soft_wrap=True)

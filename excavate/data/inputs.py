@@ -31,9 +31,7 @@ def read_numbers(values: Any, name: str, *, keep_integers: bool = False) -> Tens
 def read_features(X: Any, name: str = "X", *, keep_integers: bool = False) -> Tensor:
     x = read_numbers(X, name, keep_integers=keep_integers)
     if x.ndim < 2 or x.numel() == 0:
-        raise InputError(
-            f"{name} must be [N, features] or [N, channels, H, W] and not empty, got {list(x.shape)}."
-        )
+        raise InputError(f"{name} must be [N, features] or [N, channels, H, W] and not empty, got {list(x.shape)}.")
     if not all(extreme.isfinite() for extreme in x.aminmax()):
         bad = (~x.isfinite()).flatten(1).any(1).nonzero()[:, 0]
         raise InputError(
@@ -58,8 +56,8 @@ def read_states(values: Any, name: str, rows: int, columns: int | None = None) -
     if len(bad):
         row, column = bad[0].tolist()
         raise InputError(
-            f"{name} must hold 1, 0 or NaN (unknown), but row {row}, column {column} is {float(states[row, column]):g}. "
-            "Threshold scores, and give each category a column of its own."
+            f"{name} must hold 1, 0 or NaN (unknown), but row {row}, column {column} is "
+            f"{float(states[row, column]):g}. Threshold scores, and give each category a column of its own."
         )
     return states
 
@@ -78,9 +76,7 @@ def _label_values(y: Any, rows: int) -> np.ndarray:
         raise InputError("y is missing. Pass the class of each row, or a Dataset of (x, y) pairs.")
     values = as_tensor(y, "y").cpu().numpy() if is_device_array(y) else np.asarray(y)
     if values.shape not in ((rows,), (rows, 1)):
-        raise InputError(
-            f"y must hold one class for each of the {rows} rows of X, got shape {list(values.shape)}."
-        )
+        raise InputError(f"y must hold one class for each of the {rows} rows of X, got shape {list(values.shape)}.")
     values = values.ravel()
     if values.dtype.kind == "O":
         if not all(isinstance(value, str) for value in values):
@@ -88,13 +84,9 @@ def _label_values(y: Any, rows: int) -> np.ndarray:
                 raise InputError("y has missing values, or mixes text with numbers. Give every row a class.")
             values = np.array(values.tolist())
     elif values.dtype.kind not in "biufU":
-        raise InputError(
-            f"y must hold numbers or text, got dtype {values.dtype}. Convert it with astype(str)."
-        )
+        raise InputError(f"y must hold numbers or text, got dtype {values.dtype}. Convert it with astype(str).")
     if values.dtype.kind == "f" and not np.isfinite(values).all():
-        raise InputError(
-            f"y has NaN or infinity, first at row {np.argmin(np.isfinite(values))}. Drop those rows."
-        )
+        raise InputError(f"y has NaN or infinity, first at row {np.argmin(np.isfinite(values))}. Drop those rows.")
     return values
 
 

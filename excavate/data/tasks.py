@@ -37,14 +37,10 @@ class DigitPool:
     brightest: int
     examples: int
 
-    def draw(
-        self, digits: Sequence[int], places: int, random: np.random.Generator
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def draw(self, digits: Sequence[int], places: int, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """Images with one digit in each channel, drawn with replacement, and those digits' values."""
         rows = random.choice(np.flatnonzero(np.isin(self.digits, digits)), (self.examples, places))
-        return np.divide(self.images[rows], self.brightest, dtype=np.float32), self.digits[rows].astype(
-            np.int64
-        )
+        return np.divide(self.images[rows], self.brightest, dtype=np.float32), self.digits[rows].astype(np.int64)
 
 
 Pools = tuple[DigitPool, DigitPool | None, DigitPool]  # train, validation, test

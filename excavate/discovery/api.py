@@ -11,9 +11,10 @@ from excavate_kernels.arrays import like
 from ..data.inputs import Classes, read_features, read_numbers, read_states
 from ..errors import InputError
 from ..seeding import seeded
+from .evidence import Evidence
 from .result import Discovery
 from .settings import SplitSettings, checked_limit, configured
-from .split import Evidence, split_concepts
+from .split import split_concepts
 
 
 @torch.no_grad()
@@ -44,9 +45,7 @@ def discover(
     (method,) = configured([SplitSettings()], settings)
     mixed = read_numbers(embeddings, "embeddings")
     if mixed.ndim != 3 or (latent is None and mixed.shape[1] == 0):
-        raise InputError(
-            f"embeddings must be [N, C, E], with C ≥ 1 unless latent is given, got {list(mixed.shape)}."
-        )
+        raise InputError(f"embeddings must be [N, C, E], with C ≥ 1 unless latent is given, got {list(mixed.shape)}.")
     N, device = len(mixed), mixed.device
     if mixed.shape[1]:
         read_features(mixed, "embeddings")
@@ -59,13 +58,9 @@ def discover(
         raise InputError("probabilities must be from 0 to 1, with no NaN. Apply a sigmoid to logits.")
     features = (mixed if latent is None else read_features(latent, "latent")).flatten(1).to(device)
     if len(features) != N:
-        raise InputError(
-            f"latent has {len(features)} rows and embeddings has {N}. Both must be of the same rows."
-        )
+        raise InputError(f"latent has {len(features)} rows and embeddings has {N}. Both must be of the same rows.")
     classes = None if y is None else Classes.of(y, N).encode(y, N).to(device)
-    unseen: Tensor | None = (
-        None if held_out is None else read_states(held_out, "held_out", N, 1)[:, 0].to(device) == 1
-    )
+    unseen: Tensor | None = None if held_out is None else read_states(held_out, "held_out", N, 1)[:, 0].to(device) == 1
     if unseen is not None and not unseen.any():
         raise InputError("held_out marks no rows. Leave it out, or mark about a tenth of them.")
     with seeded(seed, device), torch.autocast(device.type, enabled=False):

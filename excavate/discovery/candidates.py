@@ -47,9 +47,7 @@ class Partition:
         """The same record with its set's rows divided anew, or ``None`` if that all but empties a cluster."""
         if clusters.bincount(minlength=k).min() < MIN_CLUSTER:
             return None
-        return replace(
-            self, labels=torch.zeros_like(self.labels).index_copy_(0, self.set.rows, clusters + 1), k=k
-        )
+        return replace(self, labels=torch.zeros_like(self.labels).index_copy_(0, self.set.rows, clusters + 1), k=k)
 
 
 def subconcept_candidates(
@@ -84,12 +82,7 @@ def root_candidates(residual: Tensor, trusted: Tensor, settings: SplitSettings) 
 
 
 def _recurring(
-    rows: EmbeddingSet,
-    latent: Tensor,
-    real: list[Tensor],
-    null: list[Tensor],
-    trusted: Tensor,
-    settings: SplitSettings,
+    rows: EmbeddingSet, latent: Tensor, real: list[Tensor], null: list[Tensor], trusted: Tensor, settings: SplitSettings
 ) -> Iterator[tuple[Partition, Tensor]]:
     """The clusterings that are tighter than the same view's null and come back on other rows, with their means."""
     n, device = len(rows.rows), trusted.device
@@ -99,28 +92,18 @@ def _recurring(
     first, second = order[:half], order[half : 2 * half]
     seed = draw_seed(device)
     sweeps = kmeans_sweep(
-        [view[first] for view in real + null],
-        ks,
-        n_init=_RESTARTS,
-        silhouette_rows=_SILHOUETTE_ROWS,
-        seed=seed,
+        [view[first] for view in real + null], ks, n_init=_RESTARTS, silhouette_rows=_SILHOUETTE_ROWS, seed=seed
     )
-    repeats = kmeans_sweep(
-        [view[second] for view in real], ks, n_init=_RESTARTS, silhouette_rows=0, seed=seed
-    )
+    repeats = kmeans_sweep([view[second] for view in real], ks, n_init=_RESTARTS, silhouette_rows=0, seed=seed)
     # Two samples' silhouettes differ by chance, by more in smaller samples.
     margin = 0.01 + 0.5 / math.sqrt(min(half, _SILHOUETTE_ROWS))
     checked, discriminant, whole = trusted[rows.rows], Discriminant(latent), Partition.whole(rows)
     for view, sweep, noise, repeat in zip(real, sweeps, sweeps[len(real) :], repeats, strict=False):
-        for entry, (k, tightness) in enumerate(
-            zip(ks, (sweep.silhouette - noise.silhouette).tolist(), strict=True)
-        ):
+        for entry, (k, tightness) in enumerate(zip(ks, (sweep.silhouette - noise.silhouette).tolist(), strict=True)):
             if tightness <= margin:
                 continue
             centres = sweep.centres[entry, :k]
-            clusters, again = (
-                torch.cdist(view, c).min(1).indices for c in (centres, repeat.centres[entry, :k])
-            )
+            clusters, again = (torch.cdist(view, c).min(1).indices for c in (centres, repeat.centres[entry, :k]))
             stability = float(recurrence(clusters, again, k).min())
             if stability < settings.min_stability:
                 continue

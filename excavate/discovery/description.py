@@ -45,3 +45,15 @@ def row_costs(cells: Tensor, y: Tensor, states: Tensor | None = None) -> Tensor:
     """Nats for each row, ``[M, N]``, when the cells are divided further by each of ``states`` ``[M, N]``."""
     states = torch.zeros_like(y)[None] if states is None else states
     return -label_probabilities(cells, y, states, states).log()
+
+
+def shared_cost(cells: Tensor, rows: Tensor, states: Tensor) -> Tensor:
+    """How much cheaper each of ``states`` ``[M, N]`` is to send on ``rows`` when their cells are known, ``[M]``."""
+    N, cells, states = len(cells), cells[rows], states[:, rows]
+    width = int(states.max()) + 1
+    ones = torch.ones_like(states, dtype=torch.float32)
+    overall = ones.new_zeros(len(states), width).scatter_add_(1, states, ones).gather(1, states) / len(rows)
+    keys = cells * width + states
+    alike = ones.new_zeros(len(states), (int(cells.max()) + 1) * width).scatter_add_(1, keys, ones).gather(1, keys)
+    given = (alike - 1 + width * overall) / (cells.bincount()[cells] - 1 + width)
+    return (given / overall).log().sum(1).clamp(min=0) / N

@@ -25,9 +25,7 @@ def dips_between(view: Tensor, clusters: Tensor, centres: Tensor) -> bool:
     """
     offsets = view - centres[clusters]
     along = offsets @ centres.T - (offsets * centres[clusters]).sum(1, keepdim=True)
-    position = along / torch.cdist(centres, centres).square()[clusters].clamp(
-        min=1e-20
-    )  # 1 at the other centre
+    position = along / torch.cdist(centres, centres).square()[clusters].clamp(min=1e-20)  # 1 at the other centre
     members = functional.one_hot(clusters, len(centres)).T.float()
     at_centre = members @ (position.abs() < 1 / 6).float()
     midway = members @ ((position - 0.5).abs() < 1 / 6).float()
@@ -58,6 +56,19 @@ def alike_but_for_means(rows: Tensor, clusters: Tensor) -> bool:
     first, second = (covariance(rows[clusters == j]) for j in (0, 1))
     total = first + second
     return bool((first - second).norm() < 0.3 * total.norm())
+
+
+def same_in_every_cell(rows: Tensor, clusters: Tensor, cells: Tensor) -> bool:
+    """Whether the clusters differ in the same directions within each cell, as the values of one factor do."""
+
+    def between(groups: Tensor) -> tuple[float, int]:
+        numbers, groups, sizes = groups.unique(return_inverse=True, return_counts=True)
+        sums = rows.new_zeros(len(numbers), rows.shape[1]).index_add_(0, groups, rows)
+        return float((sums.square().sum(1) / sizes).sum()), len(numbers)
+
+    (overall, _), (by_cell, n_cells), (by_both, n_both) = map(between, (clusters, cells, cells * len(rows) + clusters))
+    noise = (float(rows.square().sum()) - by_both) / max(len(rows) - n_both, 1)
+    return overall > 0.6 * (by_both - by_cell - noise * (n_both - n_cells))
 
 
 def is_product(means: Tensor) -> bool:

@@ -34,9 +34,7 @@ def proposals(
 def _cluster(vectors: Tensor, settings: PaperSettings, *, silhouette: bool) -> Sweep:
     sample = None if silhouette else 0
     seed = draw_seed(vectors.device)
-    return kmeans_sweep(
-        [vectors], [settings.clusters], n_init=settings.n_init, silhouette_rows=sample, seed=seed
-    )[0]
+    return kmeans_sweep([vectors], [settings.clusters], n_init=settings.n_init, silhouette_rows=sample, seed=seed)[0]
 
 
 def _label(

@@ -30,9 +30,7 @@ def _relabelled(partition: Partition, clusters: Tensor) -> Partition:
     return partition.with_clusters(clusters[partition.set.rows], partition.k) or partition
 
 
-def reconcile(
-    partitions: Sequence[Partition], context: Sequence[Tensor], latent: Tensor, y: Tensor
-) -> list[Partition]:
+def reconcile(partitions: Sequence[Partition], context: Sequence[Tensor], latent: Tensor, y: Tensor) -> list[Partition]:
     """Move a row to another cluster where its task label makes that the likelier one.
 
     Each row may change one partition. How far the latent is believed over the label is set by
@@ -41,18 +39,13 @@ def reconcile(
     partitions = list(partitions)
     odds = [log_odds(partition, latent, latent) for partition in partitions]
     partitions = [_relabelled(p, each.argmax(1)) for p, each in zip(partitions, odds, strict=True)]
-    doubts, fits = (
-        [],
-        [],
-    )  # for each way to change a row: its log-odds against staying, and its label's chance
+    doubts, fits = ([], [])  # for each way to change a row: its log-odds against staying, and its label's chance
     for partition, each in zip(partitions, odds, strict=True):
         cells = cells_of([*context, *(p.labels for p in partitions if p is not partition)], y)
         states = torch.arange(1, partition.k + 1, device=y.device)[:, None].expand(-1, len(y))
         fits.append(label_probabilities(cells, y, partition.labels[None], states))
         own = each.T.gather(0, (partition.labels[None] - 1).clamp(min=0))
-        doubts.append(
-            (each.T - own).masked_fill((states == partition.labels) | ~partition.set.inside, -torch.inf)
-        )
+        doubts.append((each.T - own).masked_fill((states == partition.labels) | ~partition.set.inside, -torch.inf))
     everything = cells_of([*context, *(p.labels for p in partitions)], y)
     zeros = torch.zeros_like(y)[None]
     doubt = torch.cat([zeros.float(), *doubts])

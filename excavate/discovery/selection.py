@@ -1,22 +1,27 @@
-"""Chooses at most one partition of each set: those that make the task labels cheapest to send."""
+"""Chooses at most one partition of each set: those that make the task labels cheapest to send.
 
-from collections.abc import Sequence
+Every cluster has a price. A partition also pays for what it has in common with the other concepts,
+because a network mixes its factors on the way to the label, and such a mixture would otherwise look cheap.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from .candidates import Partition
-from .description import cells_of, row_costs
+from .description import cells_of, row_costs, shared_cost
 from .sets import EmbeddingSet
 
-_TIGHTNESS_BONUS = 2.5  # in prices, per unit of silhouette
-_SEPARATED_PRICE = -0.25  # in prices: a cluster that the data itself sets apart is worth having
+Options = Mapping[EmbeddingSet, Sequence[Partition]]
+
+_TIGHTNESS_BONUS = 2.5  # in prices, for each unit of silhouette
 
 
 @dataclass
 class Selection:
-    """The partitions chosen so far."""
+    """The partitions chosen so far. Costs are in nats per row."""
 
     y: Tensor
     price: float
@@ -32,44 +37,50 @@ class Selection:
     def cost(self) -> float:
         return float(row_costs(self.cells(), self.y).mean())
 
+    def overlap(self) -> float:
+        # Halved, since what two partitions share is counted from both.
+        return sum(float(shared_cost(self.cells(p.set), p.set.rows, p.labels[None])) for p in self.splits) / 2
+
     def total(self) -> float:
-        return self.cost() + self.price * sum(partition.k for partition in self.splits)
+        """The cost with all that is chosen paid for, by which whole selections are compared."""
+        return self.cost() + self.overlap() + self.price * sum(p.k for p in self.chosen.values())
 
     def choose(self, key: EmbeddingSet, options: Sequence[Partition]) -> bool:
         """Give one set its best option, the others staying as they are. Returns whether it changed."""
-        whole = Partition.whole(key)
+        whole, cells = Partition.whole(key), self.cells(key)
         states = torch.stack([torch.zeros_like(self.y), whole.labels, *(option.labels for option in options)])
-        ignored, unsplit, *costs = row_costs(self.cells(key), self.y, states).mean(1).tolist()
-        best = whole if unsplit < ignored - self.price / 10 else None
-        useful = [
-            (cost + self._charge(option), option)
+        ignored, unsplit, *costs = row_costs(cells, self.y, states).mean(1).tolist()
+        best = whole if unsplit + self.price < ignored else None
+        useful = {
+            option: cost + self.price * (option.k - _TIGHTNESS_BONUS * option.tightness)
             for option, cost in zip(options, costs, strict=True)
             if cost + self.price * (option.k - 1) < min(ignored, unsplit)
-        ]
+        }
         if useful:
-            best = min(useful, key=lambda pair: pair[0])[1]
+            shared = shared_cost(cells, key.rows, torch.stack([option.labels for option in useful])).tolist()
+            best = min(zip(useful, shared, strict=True), key=lambda pair: useful[pair[0]] + pair[1])[0]
         before = self.chosen.pop(key, None)
         if best is not None:
             self.chosen[key] = best
-        return (best and best.k) != (before and before.k) or best not in (whole, before)
+        both_whole = best is whole and before is not None and before.k == 1
+        return best is not before and not both_whole
 
-    def _charge(self, option: Partition) -> float:
-        share = _SEPARATED_PRICE if option.separated and not option.doubtful else 1
-        return self.price * (share * option.k - _TIGHTNESS_BONUS * option.tightness)
-
-    def settle(self, options: dict[EmbeddingSet, list[Partition]]) -> None:
+    def settle(self, options: Options) -> None:
         """Swap one set's partition at a time until none improves. The least convincing sets go first."""
         order = sorted(options, key=lambda key: max((option.tightness for option in options[key]), default=0))
         for _ in range(4):
-            if not any([self.choose(key, options[key]) for key in order]):  # noqa: C419 (every set gets its turn)
+            changes = [self.choose(key, options[key]) for key in order]
+            if not any(changes):
                 break
 
-    def drop_if_replaceable(self, key: EmbeddingSet, options: dict[EmbeddingSet, list[Partition]]) -> None:
-        """Drop a set's partition if the others, chosen anew, can do its work for no more."""
-        rival = Selection(self.y, self.price, {k: p for k, p in self.chosen.items() if k is not key})
-        rival.settle({k: each for k, each in options.items() if k is not key})
-        if rival.total() <= self.total():
+    def drop_if_replaceable(self, keys: Collection[EmbeddingSet], options: Options) -> bool:
+        """Drop these sets if the others, chosen anew, can do their work for no more."""
+        rival = Selection(self.y, self.price, {key: p for key, p in self.chosen.items() if key not in keys})
+        rival.settle({key: each for key, each in options.items() if key not in keys})
+        dropped = rival.total() <= self.total()
+        if dropped:
             self.chosen = rival.chosen
+        return dropped
 
     def savings(self, partition: Partition) -> Tensor:
         """The nats that the partition saves on each row."""

@@ -24,17 +24,13 @@ def checked_limit(max_concepts: int | None) -> int | None:
 def configured(defaults: Sequence[Any], overrides: Mapping[str, Any]) -> list[Any]:
     """Copies of the settings in ``defaults``, each with the ``overrides`` that name its fields."""
     types = {field.name: get_args(field.type) or (field.type,) for each in defaults for field in fields(each)}
-    plain = {
-        name: value.item() if isinstance(value, np.generic) else value for name, value in overrides.items()
-    }
+    plain = {name: value.item() if isinstance(value, np.generic) else value for name, value in overrides.items()}
     for name, value in plain.items():
         if name not in types:
             close = difflib.get_close_matches(name, types) or types
             raise InputError(f"This method has no setting {name!r}. Did you mean {', '.join(close)}?")
         if type(value) not in types[name] and not (type(value) is int and float in types[name]):
-            raise InputError(
-                f"{name} must be {' or '.join(kind.__name__ for kind in types[name])}, got {value!r}."
-            )
+            raise InputError(f"{name} must be {' or '.join(kind.__name__ for kind in types[name])}, got {value!r}.")
     return [replace(each, **{name: plain[name] for name in plain.keys() & vars(each)}) for each in defaults]
 
 

@@ -34,8 +34,6 @@ class Bank:
 
     def match(self, train_predictions: Tensor, test_predictions: Tensor) -> tuple[Tensor, Tensor]:
         """Each concept's best MCC and its column: on the training rows, if the bank is known there."""
-        predicted, truth = (
-            (test_predictions, self.test) if self.train is None else (train_predictions, self.train)
-        )
+        predicted, truth = (test_predictions, self.test) if self.train is None else (train_predictions, self.train)
         best = agreement_matrix(predicted, truth).max(1)
         return best.values, best.indices

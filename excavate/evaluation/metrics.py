@@ -64,10 +64,7 @@ def evaluate(fitted: Fitted, x: Tensor, y: Tensor, provided: Tensor, bank: Bank 
 
     bank = bank.informative(provided)
     found = logits[:, fitted.n_provided : len(fitted.concepts)]
-    truth, recovered = (
-        torch.full_like(found, torch.nan),
-        torch.zeros(found.shape[1], dtype=torch.bool, device="cpu"),
-    )
+    truth, recovered = (torch.full_like(found, torch.nan), torch.zeros(found.shape[1], dtype=torch.bool, device="cpu"))
     metrics |= {
         "bank_size": len(bank.names),
         "bank_recovered": 0,
@@ -106,4 +103,4 @@ def _parent_rows(concepts: list[Concept], child: Concept, logits: Tensor, provid
     on = logits[:, column] >= 0
     if column < provided.shape[1]:
         on = torch.where(provided[:, column].isnan(), on, provided[:, column] == 1)
-    return on == child.parent_on
+    return on if child.parent_on else ~on

@@ -14,9 +14,7 @@ from .wording import ACCURACY_TITLES, describe_origin, nothing_found
 def render_report(fitted: Fitted) -> str:
     metrics = fitted.metrics or blank_metrics(fitted)
     examples = (
-        fitted.examples.split([len(concept.prototypes) for concept in fitted.concepts])
-        if fitted.concepts
-        else ()
+        fitted.examples.split([len(concept.prototypes) for concept in fitted.concepts]) if fitted.concepts else ()
     )
     scores = metrics["provided"] + metrics["discovered"]
     cards: list[dict[str, Any]] = [
@@ -32,10 +30,7 @@ def render_report(fitted: Fitted) -> str:
         for concept, rows, scored in zip(fitted.concepts, examples, scores, strict=True)
     ]
     templates = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, "templates"),
-        autoescape=True,
-        trim_blocks=True,
-        lstrip_blocks=True,
+        loader=jinja2.PackageLoader(__package__, "templates"), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
     return templates.get_template("report.html").render(
         metrics=metrics,

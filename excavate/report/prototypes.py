@@ -21,9 +21,7 @@ def as_pictures(images: Tensor) -> list[str]:
     if images.shape[1] == 3:
         pixels = scaled.permute(0, 2, 3, 1)
     else:
-        pixels = torch.cat(functional.pad(scaled[:, :_MOST_CHANNELS], (0, 1), value=0.5).unbind(1), 2)[
-            ..., :-1
-        ]
+        pixels = torch.cat(functional.pad(scaled[:, :_MOST_CHANNELS], (0, 1), value=0.5).unbind(1), 2)[..., :-1]
     addresses = []
     for each in (pixels * 255).round().byte().contiguous().numpy():
         picture, file = Image.fromarray(each), io.BytesIO()

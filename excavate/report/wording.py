@@ -21,4 +21,4 @@ def nothing_found(metrics: dict[str, Any]) -> str:
         return "No concepts were asked for."
     if metrics["method"] == "paper":
         return "No new concepts: every set was too small, or gave only duplicates."
-    return "No new concepts: no set had clusters that beat noise, recurred, and either helped the task or stood clearly apart."
+    return "No new concepts: no clusters beat noise, recurred, and either helped the task or stood clearly apart."

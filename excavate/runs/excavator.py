@@ -113,9 +113,7 @@ class Excavator:
 
         progress = Progress(self.progress)
         with seeded(self.seed, self.device), use_backend(self.backend):
-            data = training_data(
-                x, classes.encode(y, len(x)), states, classes, validation, backbone, self.device
-            )
+            data = training_data(x, classes.encode(y, len(x)), states, classes, validation, backbone, self.device)
             initial = checked_initial(self.initial, data) if self.initial else None
             if self.method == "paper" and initial is not None:
                 # The paper retrains from scratch, which only a built-in backbone can be made to do.
@@ -214,9 +212,7 @@ class Excavator:
             values = read_states(bank, "bank", len(x))
             names = column_names(bank, bank_names, values.shape[1], "bank")
             on_train = (
-                None
-                if train_bank is None
-                else read_states(train_bank, "train_bank", len(fitted.labels), len(names))
+                None if train_bank is None else read_states(train_bank, "train_bank", len(fitted.labels), len(names))
             )
             known = Bank(names, values, on_train)
         with use_backend(self.backend):
@@ -234,18 +230,12 @@ class Excavator:
         """Write a run folder that ``excavate.load`` opens. It holds the prototypes' inputs, but no other rows."""
         fitted = self._fitted
         write_run(
-            Path(folder),
-            fitted,
-            fitted.metrics or blank_metrics(fitted),
-            render_report(fitted),
-            overwrite=overwrite,
+            Path(folder), fitted, fitted.metrics or blank_metrics(fitted), render_report(fitted), overwrite=overwrite
         )
         return Path(folder)
 
 
-def load(
-    folder: str | Path, backbone: nn.Module | None = None, *, device: str | torch.device = "auto"
-) -> Excavator:
+def load(folder: str | Path, backbone: nn.Module | None = None, *, device: str | torch.device = "auto") -> Excavator:
     """Open a run folder. If the run used your own backbone, pass a module of the same architecture."""
     target = choose_device(device)
     fitted = read_run(Path(folder), backbone, target)

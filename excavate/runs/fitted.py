@@ -18,9 +18,7 @@ _PROTOTYPES = 8
 class Concept:
     name: str
     provided: bool
-    parent: (
-        str | None
-    )  # the concept whose rows this was split from; None if it cuts across all, or was provided
+    parent: str | None  # the concept whose rows this was split from; None if it cuts across all, or was provided
     parent_on: bool | None  # which side of the parent
     size: int  # training rows labelled on
     stability: float | None  # overlap (Dice) with the cluster that another sample or start gave
@@ -64,9 +62,7 @@ def summarise(
             (names[origin.parent], origin.parent_on) if origin and origin.parent is not None else (None, None)
         )
         concepts.append(
-            Concept(
-                name, origin is None, parent, side, size, origin.stability if origin else None, rows[:size]
-            )
+            Concept(name, origin is None, parent, side, size, origin.stability if origin else None, rows[:size])
         )
     examples = x[[row for concept in concepts for row in concept.prototypes]]
     spreads, means = torch.std_mean(x[:: max(1, len(x) // 2000)].float(), 0)

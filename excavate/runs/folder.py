@@ -49,9 +49,7 @@ def _as_json(value: Any) -> bytes:
 def _as_safetensors(tensors: dict[str, Tensor]) -> bytes:
     # Copies, because safetensors refuses shared and strided memory.
     layout = torch.contiguous_format
-    return safetensors.torch.save(
-        {name: t.to("cpu", copy=True, memory_format=layout) for name, t in tensors.items()}
-    )
+    return safetensors.torch.save({name: t.to("cpu", copy=True, memory_format=layout) for name, t in tensors.items()})
 
 
 def write_run(folder: Path, fitted: Fitted, metrics: dict[str, Any], report: str, *, overwrite: bool) -> None:
@@ -74,9 +72,7 @@ def write_run(folder: Path, fitted: Fitted, metrics: dict[str, Any], report: str
         },
         "concepts": [asdict(concept) for concept in fitted.concepts],
     }
-    weights = {
-        f"{part}.{name}": t for part, model in models.items() for name, t in model.state_dict().items()
-    }
+    weights = {f"{part}.{name}": t for part, model in models.items() for name, t in model.state_dict().items()}
     rows = {name: getattr(fitted, name) for name in ("labels", "predictions", *_EXAMPLES)}
     contents = (
         _as_safetensors(weights),
@@ -121,9 +117,7 @@ def read_run(folder: Path, backbone: nn.Module | None, device: torch.device) -> 
         file = "model.safetensors"
         weights = safetensors.torch.load((folder / file).read_bytes())
         shape = rows["feature_means"].shape
-        initial, final = (
-            _rebuild(part, sizes[part], weights, shape, backbone).to(device) for part in _MODELS
-        )
+        initial, final = (_rebuild(part, sizes[part], weights, shape, backbone).to(device) for part in _MODELS)
         return Fitted(initial, final, classes, concepts, **rows, record=record, metrics=metrics)
     except InputError:
         raise
@@ -143,9 +137,7 @@ def _rebuild(
         assert backbone is not None
         model = CEM(backbone, **{size: sizes[size] for size in _SIZES})
     try:
-        model.load_state_dict(
-            {name.split(".", 1)[1]: t for name, t in weights.items() if name.startswith(f"{part}.")}
-        )
+        model.load_state_dict({name.split(".", 1)[1]: t for name, t in weights.items() if name.startswith(f"{part}.")})
     except RuntimeError as error:
         raise InputError(f"The saved weights do not fit the backbone: {error}") from error
     return model.eval()

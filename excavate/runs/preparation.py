@@ -26,9 +26,7 @@ def read_like(X: Any, shape: torch.Size, backbone: str | nn.Module | None, name:
     """More rows for a model whose training rows had ``shape``."""
     x = read_features(X, name, keep_integers=takes_integers(backbone))
     if x.shape[1:] != shape:
-        raise InputError(
-            f"Each row of {name} must have shape {list(shape)}, as in training, got {list(x.shape[1:])}."
-        )
+        raise InputError(f"Each row of {name} must have shape {list(shape)}, as in training, got {list(x.shape[1:])}.")
     return x
 
 
@@ -57,9 +55,7 @@ def training_data(
     """Hold out the ``validation`` rows, or else a random tenth to fifth of the user's own."""
     N = len(x)
     if N < _FEWEST_ROWS:
-        raise InputError(
-            f"X has {N} rows. Training needs at least {_FEWEST_ROWS}, and discovery some hundreds."
-        )
+        raise InputError(f"X has {N} rows. Training needs at least {_FEWEST_ROWS}, and discovery some hundreds.")
     y, concepts = y.to(device), concepts.to(device)
     if validation is None:
         held_out = torch.randperm(N, device=device) < min(N // 5, max(N // 10, 400))
@@ -71,9 +67,7 @@ def training_data(
         more_x = read_like(more_x, x.shape[1:], backbone, "validation X")
         more_y = classes.encode(more_y, len(more_x))
         if (more_y < 0).any():
-            raise InputError(
-                "The validation rows have a class that y does not. Move those rows to the training set."
-            )
+            raise InputError("The validation rows have a class that y does not. Move those rows to the training set.")
         more_concepts = read_states(more_concepts, "validation concepts", len(more_x), concepts.shape[1])
         x, y, concepts = (
             torch.cat([a, b.to(a.device)]) for a, b in ((x, more_x), (y, more_y), (concepts, more_concepts))

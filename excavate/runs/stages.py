@@ -8,9 +8,10 @@ from torch import Tensor
 from excavate_cem import CEM, CEMOutput, run_cem
 
 from ..discovery import paper
+from ..discovery.evidence import Evidence
 from ..discovery.result import Origin
 from ..discovery.settings import PaperSettings, SplitSettings
-from ..discovery.split import Evidence, split_concepts
+from ..discovery.split import split_concepts
 from .training import Training
 
 _PAPER_LIMIT = 10
@@ -33,9 +34,7 @@ def _first_model(training: Training) -> tuple[CEM, CEMOutput]:
     data = training.data
     model, error = training.new_model(data.concepts.shape[1]), 1.0
     for cycle in range(1 if training.settings.epochs else _MOST_CYCLES):
-        training.fit(
-            model, data.concepts, "Training further" if cycle else "Training on the provided concepts"
-        )
+        training.fit(model, data.concepts, "Training further" if cycle else "Training on the provided concepts")
         output = run_cem(model, data.x)
         before, error = error, float((output.task_logits.argmax(1) != data.y)[data.held_out].float().mean())
         if error < 1 - _GOOD_ACCURACY or (cycle and error > 0.85 * before):
@@ -97,9 +96,7 @@ def excavate_as_published(
     output = run_cem(initial, data.x)
     while len(result.origins) < (_PAPER_LIMIT if limit is None else limit):
         probabilities = output.concept_logits[rows].sigmoid()
-        for proposal in paper.proposals(
-            output.embeddings[rows], probabilities, result.labels[rows], settings
-        ):
+        for proposal in paper.proposals(output.embeddings[rows], probabilities, result.labels[rows], settings):
             if proposal is not None:
                 column = torch.full_like(data.concepts[:, 0], torch.nan).index_copy_(0, rows, proposal[0])
                 labels = torch.cat([result.labels, column[:, None]], 1)

@@ -41,9 +41,7 @@ class TrainingSettings:
         )
         require(self, self.batch_size is None or self.batch_size >= 4, "batch_size ≥ 4")
         require(
-            self,
-            min(self.weight_decay, self.concept_weight or 0) >= 0,
-            "weight_decay and concept_weight of at least 0",
+            self, min(self.weight_decay, self.concept_weight or 0) >= 0, "weight_decay and concept_weight of at least 0"
         )
         require(self, 0 <= (self.intervention_rate or 0) <= 1, "intervention_rate from 0 to 1")
 
@@ -96,9 +94,7 @@ class Training:
         size = self.settings.embedding_size
         return CEM(backbone, width, max(n_concepts, 1), self.data.n_classes, embedding_size=size).to(device)
 
-    def fit(
-        self, model: CEM, labels: Tensor, title: str, *, final: bool = False, jitter: bool = False
-    ) -> None:
+    def fit(self, model: CEM, labels: Tensor, title: str, *, final: bool = False, jitter: bool = False) -> None:
         """Train on the rows that are not held out or, if ``final``, on all the user's rows for longer."""
         data, settings = self.data, self.settings
         rows = torch.arange(data.n_own, device=labels.device) if final else (~data.held_out).nonzero()[:, 0]
@@ -147,8 +143,7 @@ class Training:
             return False
         sample = x[:: max(1, len(x) // 500)]
         true, *shifted = (
-            run_cem(model, each).task_logits.argmax(1)
-            for each in (sample, sample.roll(1, 2), sample.roll(1, 3))
+            run_cem(model, each).task_logits.argmax(1) for each in (sample, sample.roll(1, 2), sample.roll(1, 3))
         )
         return all((each == true).float().mean() > 0.85 for each in shifted)
 

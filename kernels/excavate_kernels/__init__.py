@@ -3,14 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from .agreement import agreement_matrix
-from .backends import (
-    BackendError,
-    backend_status,
-    forced_backend,
-    select_backend,
-    use_backend,
-    working_device,
-)
+from .backends import BackendError, backend_status, forced_backend, select_backend, use_backend, working_device
 from .ranking import rank_by_distance
 from .silhouette import silhouette_samples, silhouette_score
 from .sweep import Sweep, kmeans_sweep

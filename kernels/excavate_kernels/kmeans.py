@@ -57,14 +57,7 @@ def plus_plus_seeds(
 
 
 def fit_kmeans(
-    backend: Backend,
-    points: PointSets,
-    starts: Tensor,
-    k: Tensor,
-    *,
-    restarts: int,
-    max_iter: int,
-    tolerance: Tensor,
+    backend: Backend, points: PointSets, starts: Tensor, k: Tensor, *, restarts: int, max_iter: int, tolerance: Tensor
 ) -> Fits:
     """Run Lloyd's algorithm from ``starts`` and keep the best of every ``restarts`` adjacent problems.
 
@@ -109,9 +102,7 @@ def _iterate(
     return torch.stack(history[:-1]).count_nonzero(0)
 
 
-def _refill_empty_clusters(
-    points: PointSets, centres: Tensor, k: Tensor, labels: Tensor, sums: Tensor
-) -> Tensor:
+def _refill_empty_clusters(points: PointSets, centres: Tensor, k: Tensor, labels: Tensor, sums: Tensor) -> Tensor:
     """Give each empty cluster one of the rows farthest from their centres. Returns the shifts."""
     for s, r in k.nonzero().tolist():
         size = int(points.sizes[s])

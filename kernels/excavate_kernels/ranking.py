@@ -27,9 +27,7 @@ def rank_by_distance(x: Any, centres: Any, top: int | None = None) -> Any:
     targets = as_matrix(centres, "centres", rows.dtype).to(rows.device)
     N, D = rows.shape
     if targets.shape[1] != D:
-        raise ValueError(
-            f"x has {D} features and centres has {targets.shape[1]}. Take both from the same space."
-        )
+        raise ValueError(f"x has {D} features and centres has {targets.shape[1]}. Take both from the same space.")
     top = N if top is None else top
     if not hasattr(top, "__index__") or not 1 <= top <= N:
         raise ValueError(f"top must be a whole number from 1 to the number of rows ({N}), got {top!r}.")

@@ -63,9 +63,7 @@ def _number_clusters(labels: Any, rows: int) -> Tensor:
     """Labels of any type as a tensor with one number for each cluster."""
     values: Any = as_tensor(labels, "labels") if is_device_array(labels) else np.asarray(labels)
     if values.shape not in ((rows,), (rows, 1)):
-        raise ValueError(
-            f"Expected one label for each of the {rows} rows of X, got shape {list(values.shape)}."
-        )
+        raise ValueError(f"Expected one label for each of the {rows} rows of X, got shape {list(values.shape)}.")
     if (values != values).any():
         raise ValueError("labels contains NaN. Drop those rows, or give them a cluster.")
     if isinstance(values, np.ndarray) and values.dtype.kind != "i":
@@ -86,9 +84,7 @@ def _samples(x: Tensor, codes: Tensor) -> Tensor:
     total_variance(backend, PointSets.of([x]))
     if N * K > _MOST_SUMS:
         return _scikit_learn_samples(x, codes, "euclidean", {}).to(x.device)
-    values = batched_silhouettes(
-        backend, PointSets.of([x.index_select(0, order)]), ordered.int()[None, None], K
-    )
+    values = batched_silhouettes(backend, PointSets.of([x.index_select(0, order)]), ordered.int()[None, None], K)
     return torch.empty_like(values[0, 0]).index_copy_(0, order, values[0, 0])
 
 

@@ -53,9 +53,7 @@ def kmeans_sweep(
     matrices = [as_matrix(rows, f"sets[{i}]", first.dtype).to(first.device) for i, rows in enumerate(sets)]
     smallest = min(map(len, matrices))
     if len(ks) == 0 or min(ks) < 1 or max(ks) > smallest:
-        raise ValueError(
-            f"Each k must be from 1 to the size of the smallest set ({smallest}), got {list(ks)}."
-        )
+        raise ValueError(f"Each k must be from 1 to the size of the smallest set ({smallest}), got {list(ks)}.")
     if n_init < 1 or max_iter < 1 or tol < 0 or (silhouette_rows or 0) < 0:
         raise ValueError("n_init and max_iter must be at least 1, and tol and silhouette_rows at least 0.")
 
@@ -70,13 +68,7 @@ def kmeans_sweep(
         tolerance = tol * total_variance(backend, points, "A set") / D
         starts = plus_plus_seeds(backend, points, K, n_init, random).repeat(1, len(ks), 1, 1)
         fits = fit_kmeans(
-            backend,
-            points,
-            starts,
-            k.repeat(len(batch), 1),
-            restarts=n_init,
-            max_iter=max_iter,
-            tolerance=tolerance,
+            backend, points, starts, k.repeat(len(batch), 1), restarts=n_init, max_iter=max_iter, tolerance=tolerance
         )
         scores = None
         if silhouette_rows != 0:

@@ -21,16 +21,12 @@ def loss_with(rates):
 
 def test_embeddings_mix_by_probability_and_interventions_pick_a_side(model):
     x = torch.randn(6, 5)
-    own, on, off = (
-        model(x, None if state is None else torch.full((6, 3), state)) for state in (None, 1.0, 0.0)
-    )
+    own, on, off = (model(x, None if state is None else torch.full((6, 3), state)) for state in (None, 1.0, 0.0))
     p = own.concept_logits.sigmoid()[..., None]
     assert_close(own.embeddings, p * on.embeddings + (1 - p) * off.embeddings)
     assert_close(model.scorer(torch.cat([on.embeddings, off.embeddings], -1))[..., 0], own.concept_logits)
     partly = model(x, torch.tensor([1, NAN, 0]).expand(6, 3))
-    assert_close(
-        partly.embeddings, torch.stack([on.embeddings[:, 0], own.embeddings[:, 1], off.embeddings[:, 2]], 1)
-    )
+    assert_close(partly.embeddings, torch.stack([on.embeddings[:, 0], own.embeddings[:, 1], off.embeddings[:, 2]], 1))
     assert_close(partly.concept_logits, own.concept_logits)
 
 
@@ -50,9 +46,7 @@ def test_unsure_labels_add_no_loss_and_are_never_intervened_on(model):
 def test_randint_rates(model, rates, spread):
     seen = []
     model.train().register_forward_pre_hook(lambda _, inputs: seen.append(inputs[1]))
-    loss_with(rates)(
-        model, torch.randn(20_000, 5), torch.zeros(20_000, dtype=torch.long), torch.ones(20_000, 3)
-    )
+    loss_with(rates)(model, torch.randn(20_000, 5), torch.zeros(20_000, dtype=torch.long), torch.ones(20_000, 3))
     shares = (seen[0] == 1).float().mean(1)
     assert shares.mean() == pytest.approx(sum(rates) / 2, abs=0.01)
     assert shares.std() == pytest.approx(spread, abs=0.01)  # binomial, or uniform over 0 to 3 of 3

@@ -61,12 +61,7 @@ def test_training_stops_once_validation_has_not_improved_for_a_while():
 
 def test_a_diverged_loss_is_an_error():
     with pytest.raises(FloatingPointError, match="Lower the learning rate"):
-        train(
-            nn.Linear(1, 1),
-            [(torch.ones(2, 1), torch.full((2, 1), torch.inf))],
-            squared_error,
-            Schedule(3, 2, 0.1),
-        )
+        train(nn.Linear(1, 1), [(torch.ones(2, 1), torch.full((2, 1), torch.inf))], squared_error, Schedule(3, 2, 0.1))
 
 
 def test_shuffled_batches_are_equal_in_size_and_keep_to_their_rows():

@@ -70,9 +70,7 @@ def test_no_arguments_excavates_the_digits(command, tmp_path):
 
 @pytest.mark.slow
 def test_mnist_add_meets_its_targets(command, tmp_path, data_folder):
-    metrics = metrics_of(
-        command("--task", "mnist-add", "--data", data_folder.resolve(), "--seed", 5), tmp_path
-    )
+    metrics = metrics_of(command("--task", "mnist-add", "--data", data_folder.resolve(), "--seed", 5), tmp_path)
     accuracy = metrics["task_accuracy"]
     assert metrics["bank_recovered"] == 14
     assert len(metrics["discovered"]) <= 16
@@ -84,40 +82,18 @@ def test_mnist_add_meets_its_targets(command, tmp_path, data_folder):
 @pytest.mark.slow
 def test_the_papers_method_runs_with_overrides(command, tmp_path):
     done = command(
-        "--method",
-        "paper",
-        "--max-concepts",
-        1,
-        "--epochs",
-        2,
-        "--set",
-        "batch_size=64",
-        "--set",
-        "clusters=5",
+        "--method", "paper", "--max-concepts", 1, "--epochs", 2, "--set", "batch_size=64", "--set", "clusters=5"
     )
     assert len(metrics_of(done, tmp_path)["discovered"]) == 1
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["native", "torch"])
-def test_a_wheel_runs_outside_the_checkout_with_or_without_a_compiler(
-    command, tmp_path, plain_environment, backend
-):
+def test_a_wheel_runs_outside_the_checkout_with_or_without_a_compiler(command, tmp_path, plain_environment, backend):
     if backend == "native" and not shutil.which("c++"):
         pytest.skip("needs a C++ compiler")
     compiler = {"CXX": "/bin/false"} if backend == "torch" else {}
-    build = [
-        sys.executable,
-        "-m",
-        "pip",
-        "wheel",
-        "-q",
-        "--no-deps",
-        "--no-build-isolation",
-        "-w",
-        tmp_path,
-        ROOT,
-    ]
+    build = [sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "--no-build-isolation", "-w", tmp_path, ROOT]
     subprocess.run(build, env=plain_environment | compiler, check=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         assert {name.split("/")[0] for name in wheel.namelist() if "dist-info" not in name} == {
@@ -128,8 +104,6 @@ def test_a_wheel_runs_outside_the_checkout_with_or_without_a_compiler(
         wheel.extractall(tmp_path / "site")
     # -S skips the editable install's hook, so only the wheel can supply our packages.
     paths = f"{tmp_path / 'site'}:{sysconfig.get_path('purelib')}"
-    metrics = metrics_of(
-        command("--epochs", 4, "--device", "cpu", python=["-S"], PYTHONPATH=paths), tmp_path / "runs"
-    )
+    metrics = metrics_of(command("--epochs", 4, "--device", "cpu", python=["-S"], PYTHONPATH=paths), tmp_path / "runs")
     assert metrics["backend"] == backend
     assert metrics["bank_recovered"] >= 12

@@ -27,17 +27,15 @@ def test_hidden_values_become_concepts(model, train, test):
 
 def test_metrics_are_what_scikit_learn_computes(model, test):
     x = test.x + np.random.default_rng(0).normal(size=test.x.shape) * 2  # so that scores are not all 1
-    probabilities = model.predict_concepts(x)[:, 2:]
+    logits = model.model_(torch.tensor(x, dtype=torch.float32)).concept_logits[:, 2:].detach().numpy()
     metrics = model.evaluate(x, test.y, test.concepts, test.bank, bank_names=list("01234567"))
     interventions = np.full((len(x), 10), np.nan)
-    for j, (found, scores) in enumerate(zip(metrics["discovered"], probabilities.T, strict=True)):
+    for j, (found, scores) in enumerate(zip(metrics["discovered"], logits.T, strict=True)):
         truth = interventions[:, 2 + j] = test.bank[:, int(found["match"])]
         within = test.concepts[:, int(found["parent"][0] == "b")] == found["parent_on"]
-        assert found["test_mcc"] == pytest.approx(matthews_corrcoef(truth, scores >= 0.5), abs=1e-6)
+        assert found["test_mcc"] == pytest.approx(matthews_corrcoef(truth, scores >= 0), abs=1e-6)
         assert found["test_auc"] == pytest.approx(roc_auc_score(truth, scores), abs=1e-3)
-        assert found["test_auc_within_parent"] == pytest.approx(
-            roc_auc_score(truth[within], scores[within]), abs=1e-3
-        )
+        assert found["test_auc_within_parent"] == pytest.approx(roc_auc_score(truth[within], scores[within]), abs=1e-3)
     accuracy = metrics["task_accuracy"]
     assert (
         accuracy["intervened_discovered"]
@@ -56,10 +54,7 @@ def test_constant_repeated_and_provided_columns_leave_the_bank(model, test):
     assert model.evaluate(test.x, test.y, test.concepts, padded)["bank_size"] == 8
     without = model.evaluate(test.x, test.y)
     assert (
-        without["bank_size"]
-        is without["task_accuracy"]["intervened_all"]
-        is without["discovered"][0]["match"]
-        is None
+        without["bank_size"] is without["task_accuracy"]["intervened_all"] is without["discovered"][0]["match"] is None
     )
 
 
@@ -94,10 +89,7 @@ def test_most_concept_labels_may_be_unknown(quick, train, test):
 
 def test_no_provided_concepts(quick, train):
     factor = train.bank[:, :4]
-    x = (
-        factor @ np.random.default_rng(0).normal(size=(4, 24))
-        + np.random.default_rng(1).normal(size=(1500, 24)) / 2
-    )
+    x = factor @ np.random.default_rng(0).normal(size=(4, 24)) + np.random.default_rng(1).normal(size=(1500, 24)) / 2
     metrics = quick().fit(x, factor.argmax(1)).evaluate(x, factor.argmax(1), bank=factor)
     assert metrics["bank_recovered"] == len(metrics["discovered"]) == 4
     assert quick(max_concepts=0, epochs=1).fit(x, train.y).predict_concepts(x).shape == (1500, 0)
@@ -115,9 +107,7 @@ def test_a_model_of_noise_yields_no_concepts(quick, label):
 def test_deeper_levels_split_discovered_concepts(quick):
     random = np.random.default_rng(0)
     value = random.integers(8, size=3000)
-    steps = [
-        np.eye(2**depth)[value >> (3 - depth)] @ random.normal(size=(2**depth, 24)) for depth in (1, 2, 3)
-    ]
+    steps = [np.eye(2**depth)[value >> (3 - depth)] @ random.normal(size=(2**depth, 24)) for depth in (1, 2, 3)]
     x = 3 * steps[0] + 2 * steps[1] + steps[2] + random.normal(size=(3000, 24)) / 2
     model = quick(max_clusters=2).fit(x, value, value > 3)
     assert any(concept.parent and concept.parent.startswith("discovered") for concept in model.concepts_)
@@ -139,9 +129,7 @@ def test_the_users_backbone_and_model_are_used_but_not_changed(quick, train, tes
 
 def test_validation_rows_are_never_trained_on(quick, train, test, monkeypatch):
     used, fit = [], training.fit_cem
-    monkeypatch.setattr(
-        training, "fit_cem", lambda *a, **options: used.append(options["rows"]) or fit(*a, **options)
-    )
+    monkeypatch.setattr(training, "fit_cem", lambda *a, **options: used.append(options["rows"]) or fit(*a, **options))
     model = quick().fit(train.x, train.y, train.concepts, validation=(test.x, test.y))
     assert [rows.tolist() for rows in used] == [list(range(1500))] * 2
     assert model.labels_.shape == (1500, 8)
@@ -154,9 +142,7 @@ def test_images_are_jittered_only_where_position_does_not_matter(quick, monkeypa
     x = random.normal(size=(400, 1, 16, 16)) / 10
     x[np.arange(400), 0, 6 + y * position_matters] += 1 + 2 * y[:, None] * (not position_matters)
     used, fit = [], training.fit_cem
-    monkeypatch.setattr(
-        training, "fit_cem", lambda *a, **options: used.append(options["jitter"]) or fit(*a, **options)
-    )
+    monkeypatch.setattr(training, "fit_cem", lambda *a, **options: used.append(options["jitter"]) or fit(*a, **options))
     if not position_matters:
         x += y[:, None, None, None]
     quick(max_concepts=0).fit(x, y)

@@ -33,9 +33,7 @@ def test_a_saved_run_comes_back_whole(model, train, test, tmp_path):
     "convert", [lambda y: y.astype(str).astype(object), lambda y: torch.tensor(y).short(), lambda y: y / 2]
 )
 def test_classes_and_own_backbones_come_back(quick, train, tmp_path, convert):
-    model = quick(max_concepts=0, epochs=1, backbone=nn.Linear(24, 9)).fit(
-        train.x, convert(train.y), train.concepts
-    )
+    model = quick(max_concepts=0, epochs=1, backbone=nn.Linear(24, 9)).fit(train.x, convert(train.y), train.concepts)
     model.save(tmp_path)
     with pytest.raises(InputError, match="backbone=net"):
         load(tmp_path)

@@ -31,9 +31,7 @@ def as_text(labels):
 def test_labels_around_a_cluster(members, options, expected):
     rows = EmbeddingSet.of(0, True, torch.arange(12) < 10)
     inside = torch.isin(torch.arange(10), torch.tensor(members))
-    labels = paper.labels_around(
-        rows, torch.arange(10.0)[:, None], inside, torch.zeros(1), PaperSettings(**options)
-    )
+    labels = paper.labels_around(rows, torch.arange(10.0)[:, None], inside, torch.zeros(1), PaperSettings(**options))
     assert as_text(labels) == expected
 
 
@@ -43,9 +41,7 @@ def two_sets():
     torch.manual_seed(0)
     index = torch.arange(400)
     on = index < 200
-    vectors = torch.where(
-        on[:, None], torch.randn(400, 2) / 10 + 5 * (index >= 120)[:, None], torch.randn(400, 2)
-    )
+    vectors = torch.where(on[:, None], torch.randn(400, 2) / 10 + 5 * (index >= 120)[:, None], torch.randn(400, 2))
     return vectors[:, None], on[:, None].float(), index < 120
 
 
@@ -60,9 +56,7 @@ def test_the_best_silhouette_goes_first_and_its_largest_cluster_is_on(two_sets):
 
 def test_small_sets_are_skipped(two_sets):
     embeddings, probabilities, _ = two_sets
-    assert (
-        list(paper.proposals(embeddings, probabilities, probabilities, PaperSettings(min_set_size=201))) == []
-    )
+    assert list(paper.proposals(embeddings, probabilities, probabilities, PaperSettings(min_set_size=201))) == []
 
 
 def test_a_duplicate_is_retried_and_then_given_up(two_sets, monkeypatch):
@@ -72,11 +66,7 @@ def test_a_duplicate_is_retried_and_then_given_up(two_sets, monkeypatch):
         paper, "kmeans_sweep", lambda *a, **options: seeds.append(options["seed"]) or sweep(*a, **options)
     )
     assert (
-        next(
-            paper.proposals(
-                embeddings, probabilities, largest[:, None].float(), PaperSettings(clusters=2, retries=4)
-            )
-        )
+        next(paper.proposals(embeddings, probabilities, largest[:, None].float(), PaperSettings(clusters=2, retries=4)))
         is None
     )
     assert len(set(seeds)) == 2 + 4
@@ -92,12 +82,7 @@ def test_defaults_are_the_published_ones():
     model = Excavator("paper")
     assert astuple(model.discovery_settings)[:8] == (True, 25, 100, 0.7, 0.2, 10, 0.9, 0.8)
     training = model.training_settings
-    assert (training.epochs, training.batch_size, training.learning_rate, training.patience) == (
-        300,
-        2048,
-        1e-3,
-        25,
-    )
+    assert (training.epochs, training.batch_size, training.learning_rate, training.patience) == (300, 2048, 1e-3, 25)
     assert (training.intervention_rate, training.embedding_size) == (0.25, 16)
 
 

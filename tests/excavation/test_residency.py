@@ -26,10 +26,7 @@ class HostCopies(TorchFunctionMode):
 
 @pytest.mark.parametrize(
     ("method", "stage", "options"),
-    [
-        ("split", "excavate_by_splitting", {"max_clusters": 4}),
-        ("paper", "excavate_as_published", {"clusters": 3}),
-    ],
+    [("split", "excavate_by_splitting", {"max_clusters": 4}), ("paper", "excavate_as_published", {"clusters": 3})],
 )
 @pytest.mark.parametrize(("backend", "stays"), [("torch", True), ("native", False)])
 def test_embeddings_stay_on_the_device(quick, train, monkeypatch, method, stage, options, backend, stays):
@@ -40,9 +37,7 @@ def test_embeddings_stay_on_the_device(quick, train, monkeypatch, method, stage,
             return excavate(*arguments)
 
     monkeypatch.setattr(excavator, stage, watched)
-    model = quick(method, 1, backend=backend, epochs=4, batch_size=64, **options).fit(
-        train.x, train.y, train.concepts
-    )
+    model = quick(method, 1, backend=backend, epochs=4, batch_size=64, **options).fit(train.x, train.y, train.concepts)
     assert len(model.concepts_) == 3
     # The native back end does hand its arrays to NumPy, which shows that the watch can see it.
     assert (max(copies.sizes, default=0) <= SCALARS_THAT_STEER) == stays

@@ -56,9 +56,7 @@ def usage(source, options, capability):
     kernel = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
     with tempfile.NamedTemporaryFile(suffix=".cubin", buffering=0) as file:
         file.write(kernel.asm["cubin"])
-        dump = subprocess.check_output(
-            [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
-        )
+        dump = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name])
     (stack,) = re.findall(rb"STACK:(\d+)", dump)
     return {"spilled": int(stack), "shared": kernel.metadata.shared}
 

@@ -8,7 +8,6 @@ import torch
 from excavate_kernels import backend_status, backends, use_backend
 from excavate_kernels.backends import native
 
-
 SANITIZED = os.environ.get("EXCAVATE_SANITIZED")  # a folder of builds; see test_sanitizers.py
 BUILDS = ["narrow", "wide"] if SANITIZED else ["portable", "avx2", "avx512"]
 

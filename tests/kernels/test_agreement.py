@@ -12,9 +12,7 @@ def test_against_scikit_learn_on_the_known_rows(backend, statistic, oracle, N):
     random = np.random.default_rng(N)
     a, b = (random.choice([0, 1, np.nan], (N, C), p=[0.5, 0.3, 0.2]) for C in (3, 4))
     for left, right in ((a, b), (b, b)):
-        expected = [
-            [oracle(u[known], v[known]) for v in right.T for known in [~np.isnan(u + v)]] for u in left.T
-        ]
+        expected = [[oracle(u[known], v[known]) for v in right.T for known in [~np.isnan(u + v)]] for u in left.T]
         assert_allclose(agreement_matrix(left, right, statistic), expected, atol=1e-6)
 
 

@@ -17,13 +17,8 @@ from sklearn import cluster, metrics
 
 from excavate_kernels import KMeans, backends, kmeans_sweep, silhouette_samples
 
-pytestmark = pytest.mark.skipif(
-    torch.cuda.device_count() > 0, reason="with a GPU, the other tests run cuML itself"
-)
-X = (
-    np.random.default_rng(0).normal(size=(90, 3)).astype(np.float32)
-    + np.arange(90, dtype=np.float32)[:, None] % 3 * 9
-)
+pytestmark = pytest.mark.skipif(torch.cuda.device_count() > 0, reason="with a GPU, the other tests run cuML itself")
+X = np.random.default_rng(0).normal(size=(90, 3)).astype(np.float32) + np.arange(90, dtype=np.float32)[:, None] % 3 * 9
 
 
 @pytest.fixture
@@ -61,9 +56,7 @@ def calls(monkeypatch):
 def test_whole_fits_go_to_cuml_between_synchronisations(calls):
     model = KMeans(3, random_state=0).fit(X)
     assert_array_equal(model.labels_, cluster.KMeans(3, random_state=0).fit_predict(X))
-    assert_allclose(
-        silhouette_samples(X, model.labels_ * 5), metrics.silhouette_samples(X, model.labels_), atol=1e-5
-    )
+    assert_allclose(silhouette_samples(X, model.labels_ * 5), metrics.silhouette_samples(X, model.labels_), atol=1e-5)
     assert [name for name, *_ in calls] == [
         *("synchronize", "__init__", "fit", "synchronize"),
         *("synchronize", "cython_silhouette_samples", "synchronize"),
@@ -74,9 +67,7 @@ def test_whole_fits_go_to_cuml_between_synchronisations(calls):
 
 def test_a_sweep_fits_each_problem(calls):
     for x, sweep in zip((X, X[:50]), kmeans_sweep([X, X[:50]], [2, 3], n_init=1), strict=True):
-        assert_allclose(
-            sweep.silhouette, [metrics.silhouette_score(x, labels) for labels in sweep.labels], atol=1e-5
-        )
+        assert_allclose(sweep.silhouette, [metrics.silhouette_score(x, labels) for labels in sweep.labels], atol=1e-5)
     assert sum(name == "fit" for name, *_ in calls) == 4
 
 
@@ -87,9 +78,7 @@ def test_calls_fit_the_real_signatures(calls):
     with zipfile.ZipFile(wheel) as archive:
         source = archive.read("cuml/cluster/kmeans.pyx").decode().partition("\nclass KMeans")[2]
         source += archive.read("cuml/metrics/cluster/silhouette_score.pyx").decode()
-        assert b"cython_silhouette_samples as silhouette_samples" in archive.read(
-            "cuml/metrics/cluster/__init__.py"
-        )
+        assert b"cython_silhouette_samples as silhouette_samples" in archive.read("cuml/metrics/cluster/__init__.py")
     silhouette_samples(X, KMeans(3).fit_predict(X, sample_weight=np.ones(len(X))))
     checked = [call for call in calls if call[0] != "synchronize"]
     assert len(checked) == 3

@@ -52,9 +52,7 @@ def test_result_is_a_fixed_point_on_random_shapes(backend, seed):
     own = distances[np.arange(N), model.labels_]
     assert_allclose(own, distances.min(1), atol=0.02)  # centres near 4096 are rounded to 0.0005
     assert model.inertia_ == pytest.approx(own.sum(), rel=1e-3, abs=1e-3)
-    assert_allclose(
-        [x[model.labels_ == j].mean(0, dtype=float) for j in range(K)], model.cluster_centers_, atol=1e-3
-    )
+    assert_allclose([x[model.labels_ == j].mean(0, dtype=float) for j in range(K)], model.cluster_centers_, atol=1e-3)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -115,9 +113,7 @@ def test_tensors_in_give_tensors_out(device):
 
 def test_pipelines_clone_and_pickle():
     x = blobs()
-    ours, theirs = (
-        make_pipeline(StandardScaler(), kind(3, random_state=1)) for kind in (KMeans, cluster.KMeans)
-    )
+    ours, theirs = (make_pipeline(StandardScaler(), kind(3, random_state=1)) for kind in (KMeans, cluster.KMeans))
     restored = pickle.loads(pickle.dumps(clone(ours).fit(x)))
     assert_array_equal(restored.predict(x), theirs.fit(x).predict(x))
 

@@ -46,9 +46,7 @@ def random_rows(points, *shape):
 
 def test_nearest(backend, points, case):
     centres, k = problems(points, case[2])
-    assert_close(
-        backend.nearest(points, centres, k), REFERENCE.nearest(points, centres, k), rtol=1e-4, atol=1e-5
-    )
+    assert_close(backend.nearest(points, centres, k), REFERENCE.nearest(points, centres, k), rtol=1e-4, atol=1e-5)
 
 
 def test_nearest_gives_ties_to_the_lower_centre(backend, device):
@@ -95,8 +93,7 @@ def test_distance_sums(backend, points, case):
     S, N, _ = points.x.shape
     labels = torch.randint(case[2], (S, 2, N), dtype=torch.int32).to(points.x.device)
     found, expected = (
-        each.distance_sums(points, labels, case[2]) * points.present[:, None, None]
-        for each in (backend, REFERENCE)
+        each.distance_sums(points, labels, case[2]) * points.present[:, None, None] for each in (backend, REFERENCE)
     )
     assert_close(found, expected, rtol=1e-4, atol=1e-5)
 

@@ -24,18 +24,12 @@ from excavate_kernels import (
 from excavate_kernels.arrays import as_matrix
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
-needs_native = pytest.mark.skipif(
-    not backend_status()["native"].available, reason="the extension is not built"
-)
+needs_native = pytest.mark.skipif(not backend_status()["native"].available, reason="the extension is not built")
 
 
 def run(script, environment):
     done = subprocess.run(
-        [sys.executable, "-c", textwrap.dedent(script)],
-        env=environment,
-        capture_output=True,
-        text=True,
-        timeout=120,
+        [sys.executable, "-c", textwrap.dedent(script)], env=environment, capture_output=True, text=True, timeout=120
     )
     assert done.returncode == 0, done.stderr
     return done.stdout.split()
@@ -56,9 +50,7 @@ def run(script, environment):
     ],
 )
 def test_which_back_end_serves(monkeypatch, absent, device, dtype, single, expected):
-    monkeypatch.setattr(
-        backends, "_STATUS", {n: backends.BackendStatus(n not in absent, "") for n in backend_status()}
-    )
+    monkeypatch.setattr(backends, "_STATUS", {n: backends.BackendStatus(n not in absent, "") for n in backend_status()})
     monkeypatch.setattr(backends, "_load", lambda name: name)
     assert select_backend(device, dtype, single=single) == expected
 
@@ -77,7 +69,8 @@ def test_an_absent_back_end_is_an_error(monkeypatch):
 def test_import_is_light(plain_environment):
     script = """
         import sys, torch, excavate_kernels
-        print(torch.cuda.is_initialized(), *(name in sys.modules for name in ("cuml", "sklearn", "excavate", "excavate_cem")))
+        print(torch.cuda.is_initialized())
+        print(*(name in sys.modules for name in ("cuml", "sklearn", "excavate", "excavate_cem")))
     """
     assert run(script, plain_environment) == ["False"] * 5
 

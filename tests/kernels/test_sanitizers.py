@@ -25,9 +25,7 @@ def test_native_code_under_address_and_undefined_behaviour_sanitizers(tmp_path, 
         f"nanobind_DIR={nanobind.cmake_dir()}",
         f"Python_EXECUTABLE={sys.executable}",
     ]
-    subprocess.run(
-        ["cmake", "-S", HERE.parents[1], "-B", tmp_path, *(f"-D{option}" for option in options)], check=True
-    )
+    subprocess.run(["cmake", "-S", HERE.parents[1], "-B", tmp_path, *(f"-D{option}" for option in options)], check=True)
     subprocess.run(["cmake", "--build", tmp_path, "--parallel", str(os.cpu_count())], check=True)
     sanitized = {
         "EXCAVATE_SANITIZED": str(tmp_path),

@@ -54,9 +54,7 @@ def test_one_cluster_or_one_per_row_is_refused(labels):
         silhouette_score(np.eye(4), labels)
 
 
-@pytest.mark.parametrize(
-    "names", [["b", "a", "c"], [-1, 10**12, 3], [0.5, 0.25, 2.0], np.array([1, 2, 200], np.uint8)]
-)
+@pytest.mark.parametrize("names", [["b", "a", "c"], [-1, 10**12, 3], [0.5, 0.25, 2.0], np.array([1, 2, 200], np.uint8)])
 def test_any_label_values(names):
     x, codes = np.random.default_rng(0).normal(size=(30, 2)), np.arange(30) % 3
     assert silhouette_score(x, np.asarray(names)[codes]) == pytest.approx(metrics.silhouette_score(x, codes))

@@ -105,9 +105,7 @@ def working_device(device: torch.device) -> torch.device:
     return device
 
 
-def select_backend(
-    device: torch.device, dtype: torch.dtype = torch.float32, *, single: bool = False
-) -> Backend:
+def select_backend(device: torch.device, dtype: torch.dtype = torch.float32, *, single: bool = False) -> Backend:
     """The back end for data on ``device``. ``single`` marks one K-Means fit or one silhouette."""
     name = forced_backend()
     if name is None:

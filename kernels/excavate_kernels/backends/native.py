@@ -43,14 +43,7 @@ class NativeBackend(Backend):
         arrays = points.host_arrays
         shifts, emptied = np.empty(k.shape, arrays[0].dtype), np.empty(k.shape, np.bool_)
         self.extension.lloyd_step(
-            get_num_threads(),
-            arrays,
-            centres.numpy(),
-            k.numpy(),
-            labels.numpy(),
-            sums.numpy(),
-            shifts,
-            emptied,
+            get_num_threads(), arrays, centres.numpy(), k.numpy(), labels.numpy(), sums.numpy(), shifts, emptied
         )
         return from_numpy(shifts), from_numpy(emptied)
 
@@ -60,9 +53,7 @@ class NativeBackend(Backend):
         self.extension.squared_distances(get_num_threads(), arrays, centres.numpy(), out)
         return from_numpy(out)
 
-    def add_seed_and_draw(
-        self, points: PointSets, seeds: Tensor, closest: Tensor, uniforms: Tensor
-    ) -> Tensor:
+    def add_seed_and_draw(self, points: PointSets, seeds: Tensor, closest: Tensor, uniforms: Tensor) -> Tensor:
         drawn = np.empty(uniforms.shape, np.int64)
         self.extension.add_seed_and_draw(
             get_num_threads(), points.host_arrays, seeds.numpy(), closest.numpy(), uniforms.numpy(), drawn
@@ -71,9 +62,7 @@ class NativeBackend(Backend):
 
     def seed_potentials(self, points: PointSets, rows: Tensor, closest: Tensor) -> Tensor:
         potentials = np.empty(rows.shape)
-        self.extension.seed_potentials(
-            get_num_threads(), points.host_arrays, rows.numpy(), closest.numpy(), potentials
-        )
+        self.extension.seed_potentials(get_num_threads(), points.host_arrays, rows.numpy(), closest.numpy(), potentials)
         return from_numpy(potentials)
 
     def distance_sums(self, points: PointSets, labels: Tensor, K: int) -> Tensor:

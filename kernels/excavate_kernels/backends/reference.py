@@ -52,6 +52,8 @@ class Backend:
         """
         S, R, K, D = centres.shape
         unused = torch.arange(K, device=k.device) >= k[..., None]
+        # A matrix product rounds each column its own way, which could part the rows of two equal centres.
+        unused |= (_distances(centres, centres) == 0).tril(-1).any(-1)
         offsets = (centres.square().sum(-1) / 2).masked_fill(unused, torch.inf).view(S, 1, R * K)
         labels, distances = [], []
         for rows in _row_blocks(points.x.shape[1], S * R * max(K, D)):
@@ -91,15 +93,13 @@ class Backend:
 
     def squared_distances(self, points: PointSets, centres: Tensor) -> Tensor:
         """From centres ``[S, K, D]`` to every row, ``[S, K, N]``."""
-        S, N, D = points.x.shape
+        S, N, _ = points.x.shape
         out = centres.new_empty(S, centres.shape[1], N)
         for rows in _row_blocks(N, centres.numel()):
             out[..., rows] = (centres[:, :, None] - points.centred[:, None, rows]).square().sum(-1)
         return out
 
-    def add_seed_and_draw(
-        self, points: PointSets, seeds: Tensor, closest: Tensor, uniforms: Tensor
-    ) -> Tensor:
+    def add_seed_and_draw(self, points: PointSets, seeds: Tensor, closest: Tensor, uniforms: Tensor) -> Tensor:
         """Lower ``closest`` ``[S, R, N]`` to the squared distance from rows ``seeds`` ``[S, R]``, in place.
 
         Returns:

@@ -26,9 +26,7 @@ def pack_kernel(
     columns = program % tl.cdiv(C, BLOCK_C) * BLOCK_C + tl.arange(0, BLOCK_C)
     bits = tl.arange(0, 32)[:, None]
     rows = word * 32 + bits
-    values = tl.load(
-        labels_ptr + rows * C + columns[None, :], (rows < N) & (columns < C)[None, :], other=float("nan")
-    )
+    values = tl.load(labels_ptr + rows * C + columns[None, :], (rows < N) & (columns < C)[None, :], other=float("nan"))
     on, known = values == 1, values == values
     out = packed_ptr + word * 2 * C + columns
     tl.store(out, tl.sum(on.to(tl.int32) << bits, 0), columns < C)
@@ -81,8 +79,6 @@ def pack_labels(labels: Tensor) -> tuple[Tensor, bool]:
 def count_pairs(a: Tensor, b: Tensor) -> Tensor:
     (words, A), B = a.shape, b.shape[1]
     counts = a.new_zeros((A, B), dtype=torch.int64)
-    programs = (
-        triton.cdiv(words, WORDS_PER_PROGRAM) * triton.cdiv(A, BLOCK_PAIRS) * triton.cdiv(B, BLOCK_PAIRS)
-    )
+    programs = triton.cdiv(words, WORDS_PER_PROGRAM) * triton.cdiv(A, BLOCK_PAIRS) * triton.cdiv(B, BLOCK_PAIRS)
     launch(count_kernel, programs, a, b, counts, words, A, B, BLOCK=BLOCK_PAIRS, SHARE=WORDS_PER_PROGRAM)
     return counts

@@ -34,9 +34,7 @@ def distances_kernel(
     rows = tile * BLOCK_N + tl.arange(0, BLOCK_N)
     valid = (centres < K)[:, None] & (rows < N)[None, :]
     ids = s * K + centres
-    distances = exact_tile(
-        centres_ptr, ids, centres < K, x_ptr + s * N * D, rows, rows < N, origin_ptr + s * D, D
-    )
+    distances = exact_tile(centres_ptr, ids, centres < K, x_ptr + s * N * D, rows, rows < N, origin_ptr + s * D, D)
     if closest_ptr is None:
         tl.store(out_ptr + ids[:, None] * N + rows[None, :], distances, valid)
     else:

@@ -32,9 +32,7 @@ def distance_sums_kernel(
     s = program // groups // tiles
     size = tl.load(sizes_ptr + s)
     mine = program // groups % tiles * BLOCK_I + tl.arange(0, BLOCK_I)
-    columns = (program % groups).to(tl.int32) * BLOCK_C + tl.arange(
-        0, BLOCK_C
-    )  # one per labelling and cluster
+    columns = (program % groups).to(tl.int32) * BLOCK_C + tl.arange(0, BLOCK_C)  # one per labelling and cluster
     x_ptr += s * N * D
     origin_ptr += s * D
     labellings = labels_ptr + (s * R + columns // K) * N
@@ -84,7 +82,7 @@ def distance_sums(points: PointSets, labels: Tensor, K: int) -> Tensor:
         BLOCK_J=BLOCK_J,
         BLOCK_D=16,
         BLOCK_C=columns,
-        num_warps=4,
-        num_stages=2,
+        num_warps=4 if D % 4 == 0 else 8,
+        num_stages=1,
     )
     return sums

@@ -20,23 +20,14 @@ def tile_size(length: int, largest: int) -> int:
 
 
 @triton.jit
-def load_rows(
-    x_ptr: tl.tensor, rows: tl.tensor, valid: tl.tensor, features: tl.tensor, D: tl.constexpr
-) -> tl.tensor:
+def load_rows(x_ptr: tl.tensor, rows: tl.tensor, valid: tl.tensor, features: tl.tensor, D: tl.constexpr) -> tl.tensor:
     """``[rows, features]``, zero outside the data."""
-    return tl.load(
-        x_ptr + rows[:, None] * D + features[None, :], valid[:, None] & (features < D)[None, :], other=0.0
-    )
+    return tl.load(x_ptr + rows[:, None] * D + features[None, :], valid[:, None] & (features < D)[None, :], other=0.0)
 
 
 @triton.jit
 def load_centred(
-    x_ptr: tl.tensor,
-    origin_ptr: tl.tensor,
-    rows: tl.tensor,
-    valid: tl.tensor,
-    features: tl.tensor,
-    D: tl.constexpr,
+    x_ptr: tl.tensor, origin_ptr: tl.tensor, rows: tl.tensor, valid: tl.tensor, features: tl.tensor, D: tl.constexpr
 ) -> tl.tensor:
     origin = tl.load(origin_ptr + features, features < D, other=0.0)
     return load_rows(x_ptr, rows, valid, features, D) - origin[None, :]

@@ -1,0 +1,26 @@
+"""The input of the split method."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """All that discovery is shown, on one device."""
+
+    embeddings: Tensor  # [N, C, E]
+    probabilities: Tensor  # [N, C]
+    latent: Tensor  # [N, L]
+    y: Tensor | None = None  # class numbers [N]
+    # Rows that the model was not trained on. A network can memorise noise into tidy clusters, but not there.
+    unseen: Tensor | None = None
+    magnitude: Tensor | None = None  # [N]: the size of each input, which tells a mark from its absence
+
+    def take(self, rows: Tensor) -> "Evidence":
+        return Evidence(*(None if part is None else part[rows] for part in vars(self).values()))  # type: ignore[arg-type]
+
+    @property
+    def trusted(self) -> Tensor:
+        return torch.ones_like(self.latent[:, 0], dtype=torch.bool) if self.unseen is None else self.unseen
