@@ -69,13 +69,10 @@ class Search:
 
     def _drop_overlapping_parents(self, selection: Selection) -> None:
         """Where provided concepts describe one factor twice, keep the splits of only one of them."""
-        dropped: list[EmbeddingSet] = []
         for concept in dict.fromkeys(rows.concept for rows in reversed(selection.chosen)):
             sides = [rows for rows in self.options if rows.concept == concept]
-            if selection.overlap() > self.settings.price and selection.drop_if_replaceable(
-                dropped + sides, self.options
-            ):
-                dropped += sides
+            if selection.overlap() > self.settings.price and selection.drop_if_replaceable(sides, self.options):
+                self.options = {rows: options for rows, options in self.options.items() if rows not in sides}
 
     def _with_roots(self, selection: Selection) -> Selection:
         options = dict(self.options)
