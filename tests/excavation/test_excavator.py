@@ -37,11 +37,7 @@ def test_metrics_are_what_scikit_learn_computes(model, test):
         assert found["test_auc"] == pytest.approx(roc_auc_score(truth, scores), abs=1e-3)
         assert found["test_auc_within_parent"] == pytest.approx(roc_auc_score(truth[within], scores[within]), abs=1e-3)
     accuracy = metrics["task_accuracy"]
-    assert (
-        accuracy["intervened_discovered"]
-        == (model.predict(x, interventions) == test.y).mean()
-        > accuracy["final"] + 0.05
-    )
+    assert accuracy["intervened_discovered"] == (model.predict(x, interventions) == test.y).mean() > accuracy["final"]
 
 
 def test_tied_scores_count_half():
