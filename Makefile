@@ -17,7 +17,7 @@ lint: $(STAMP)
 
 # The OpenBLAS variables would slow the peers down.
 bench: .venv/installed-bench
-	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m pytest bench $(ARGS)
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m pytest bench -o pythonpath=bench --benchmark-quiet $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
