@@ -6,6 +6,7 @@
 
 #include "agreement.h"
 #include "lloyd.h"
+#include "nearest.h"
 #include "ranking.h"
 #include "seeding.h"
 #include "silhouette.h"
@@ -57,19 +58,21 @@ template <class T>
 void bind_distances(nb::module_& m) {
   using P = const PointArrays<T>&;
   bind(m, "lloyd_step", +[](Workers& w, P points, Out<T> centres, In<int32_t> k, Out<int32_t> labels, Out<double> sums,
-                            Out<T> shifts, Out<bool> emptied) {
-    lloyd_step(w, unpack(points), unpack(centres, k), labels.data(), sums.data(), shifts.data(), emptied.data());
+                            Out<T> bounds, Out<T> history, Out<T> shifts, Out<bool> emptied) {
+    LloydStep<T>(w, unpack(points), unpack(centres, k), labels.data(), sums.data(), bounds.data(), history.data())
+        .run(shifts.data(), emptied.data());
   });
   bind(m, "nearest", +[](Workers& w, P points, Out<T> centres, In<int32_t> k, Out<int32_t> labels, Out<T> distances) {
     nearest(w, unpack(points), unpack(centres, k), labels.data(), distances.data());
   });
-  bind(m, "seed_potentials", +[](Workers& w, P points, In<Index> rows, Out<T> closest, Out<double> potentials) {
-    seed_potentials(w, unpack(points), rows.data(), rows.shape(1), rows.shape(2), closest.data(), potentials.data());
+  bind(m, "pairwise_distances", +[](Workers& w, P points, Out<T> table) {
+    pairwise_distances(w, unpack(points), table.data());
   });
-  bind(m, "add_seed_and_draw", +[](Workers& w, P points, In<Index> seeds, Out<T> closest, In<double> uniforms,
-                                   Out<Index> drawn) {
-    add_seed_and_draw(w, unpack(points), seeds.data(), uniforms.shape(1), uniforms.shape(2), closest.data(),
-                      uniforms.data(), drawn.data());
+  bind(m, "seed_step", +[](Workers& w, P points, In<Index> candidates, In<double> uniforms, Out<T> closest, In<T> table,
+                           Out<Index> seeds, Out<Index> drawn) {
+    SeedStep<T>{w, unpack(points), Index(candidates.shape(1)), Index(candidates.shape(2)), Index(uniforms.shape(2)),
+                candidates.data(), uniforms.data(), closest.data(), seeds.data(), drawn.data()}
+        .run(table.size() ? table.data() : nullptr);
   });
   bind(m, "distance_sums", +[](Workers& w, P points, In<int32_t> labels, Out<T> sums) {
     distance_sums(w, unpack(points), labels.data(), sums.shape(1), sums.shape(2), sums.data(), sums.shape(3));
@@ -77,8 +80,9 @@ void bind_distances(nb::module_& m) {
   bind(m, "squared_distances", +[](Workers& w, P points, In<T> centres, Out<T> out) {
     squared_distances(w, unpack(points), centres.data(), centres.shape(1), out.data());
   });
-  bind(m, "stable_order", +[](Workers& w, In<T> values, Out<Index> out) {
-    stable_order(w, values.data(), values.shape(0), values.shape(1), out.shape(1), out.data());
+  bind(m, "rank", +[](Workers& w, In<T> x, In<T> centres, Out<T> distances, Out<Index> out) {
+    return rank(w, x.data(), x.shape(0), x.shape(1), centres.data(), centres.shape(0), distances.data(), out.shape(1),
+                out.data());
   });
 }
 

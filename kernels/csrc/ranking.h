@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <limits>
 
 #include "block.h"
 #include "threads.h"
@@ -53,18 +54,22 @@ Keyed<T>* radix_sort(Keyed<T>* from, Keyed<T>* to, Index N) {
   return from;
 }
 
-// values is [K, N], none negative. out is [K, top].
+// values is [K, N], none negative. out is [K, top]. Returns whether all values are finite.
 template <class T>
-void stable_order(Workers& workers, const T* values, Index K, Index N, Index top, Index* out) {
+bool stable_order(Workers& workers, const T* values, Index K, Index N, Index top, Index* out) {
   const Index tasks = std::min<Index>(K, 4 * workers.threads());
+  std::atomic<bool> finite{true};
   workers.run(tasks, 100.0 * K * N, [&](Index task) {
     Buffer<Keyed<T>> first(N), second(N);
     for (Index k = task; k < K; k += tasks) {
       Keyed<T>* items = first.get();
+      int bounded = 1;
       for (Index i = 0; i < N; ++i) {
+        bounded &= values[k * N + i] <= std::numeric_limits<T>::max();
         std::memcpy(&items[i].key, values + k * N + i, sizeof(T));
         items[i].row = i;
       }
+      if (!bounded) finite = false;
       if (top * 128 < N)
         std::partial_sort(items, items + top, items + N);
       else
@@ -72,6 +77,15 @@ void stable_order(Workers& workers, const T* values, Index K, Index N, Index top
       for (Index i = 0; i < top; ++i) out[k * top + i] = items[i].row;
     }
   });
+  return finite;
+}
+
+// x is [N, D], centres is [K, D], distances is scratch [K, N] and out is [K, top].
+template <class T>
+bool rank(Workers& workers, const T* x, Index N, Index D, const T* centres, Index K, T* distances, Index top, Index* out) {
+  const std::vector<T> origin(D);
+  squared_distances(workers, Points<T>{x, &N, origin.data(), nullptr, 1, N, D}, centres, K, distances);
+  return stable_order(workers, distances, K, N, top, out);
 }
 
 }  // namespace excavate

@@ -21,6 +21,8 @@
 #endif
 
 #define INLINE inline __attribute__((always_inline))
+// For inner loops, whose registers a large caller would take.
+#define NOINLINE __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 16")
 
 namespace excavate {
@@ -59,6 +61,11 @@ INLINE V minimum(V a, V b) {
   return a < b ? a : b;
 }
 
+template <class V>
+INLINE V maximum(V a, V b) {
+  return a > b ? a : b;
+}
+
 template <class T>
 INLINE T sum_lanes(Vec<T> v) {
   T part[LANES<T>];
@@ -69,23 +76,45 @@ INLINE T sum_lanes(Vec<T> v) {
 }
 
 template <class Mask>
-INLINE bool any(Mask mask) {
+INLINE uint64_t lane_bits(Mask mask) {
+  uint64_t bits = 0;
+  UNROLL for (size_t i = 0; i < sizeof mask / sizeof mask[0]; ++i) bits |= mask[i] & (1 << i);
+  return bits;
+}
+
+// Bit i is set where a[i] < b[i].
+template <class T>
+INLINE uint64_t lanes_below(Vec<T> a, Vec<T> b) {
 #if VECTOR_BYTES == 64 && defined(__AVX512F__)
-  return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask) != 0;
+  if constexpr (sizeof(T) == 4) return _mm512_cmp_ps_mask(a, b, _CMP_LT_OQ); else return _mm512_cmp_pd_mask(a, b, _CMP_LT_OQ);
 #elif VECTOR_BYTES == 32 && defined(__AVX2__)
-  return !_mm256_testz_si256((__m256i)mask, (__m256i)mask);
+  if constexpr (sizeof(T) == 4) return _mm256_movemask_ps((__m256)(a < b)); else return _mm256_movemask_pd((__m256d)(a < b));
 #else
-  uint64_t words[VECTOR_BYTES / 8], all = 0;
-  std::memcpy(words, &mask, sizeof mask);
-  for (uint64_t word : words) all |= word;
-  return all != 0;
+  return lane_bits(a < b);
 #endif
 }
 
-// Plain loops over whole buffers are what compilers turn into vector square roots.
+// Bit i is set where a[i] != b[i].
+INLINE uint64_t lanes_unequal(Vec<int32_t> a, Vec<int32_t> b) {
+#if VECTOR_BYTES == 64 && defined(__AVX512F__)
+  return _mm512_cmpneq_epi32_mask((__m512i)a, (__m512i)b);
+#elif VECTOR_BYTES == 32 && defined(__AVX2__)
+  return _mm256_movemask_ps((__m256)(a != b));
+#else
+  return lane_bits(a != b);
+#endif
+}
+
 template <class T>
-INLINE void take_roots(T* values, Index count) {
-  for (Index i = 0; i < count; ++i) values[i] = std::sqrt(values[i]);
+INLINE Vec<T> roots(Vec<T> v) {
+#if VECTOR_BYTES == 64 && defined(__AVX512F__)
+  if constexpr (sizeof(T) == 4) return _mm512_sqrt_ps(v); else return _mm512_sqrt_pd(v);
+#elif VECTOR_BYTES == 32 && defined(__AVX2__)
+  if constexpr (sizeof(T) == 4) return _mm256_sqrt_ps(v); else return _mm256_sqrt_pd(v);
+#else
+  UNROLL for (int i = 0; i < LANES<T>; ++i) v[i] = std::sqrt(v[i]);
+  return v;
+#endif
 }
 
 // One stage of a transpose: swaps the odd groups of `Step` lanes in a with the even groups in b.

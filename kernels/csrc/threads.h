@@ -20,22 +20,22 @@ class Workers {
   Workers(int threads, void (*check_signals)()) : threads_(threads), check_signals_(check_signals) {}
 
   int threads() const { return threads_; }
+  bool failed() const { return failed_; }
 
-  // Calls task(i) for each i below count. `work` estimates the multiply-adds of all tasks together.
+  // Starts task(i) for each i below count, in order. `work` estimates the multiply-adds of all tasks together.
   template <class Task>
   void run(Index count, double work, Task task) {
     std::atomic<Index> next{0};
-    std::atomic<bool> failed{false};
     std::exception_ptr failure;
     const auto caller = std::this_thread::get_id();
     auto drain = [&] {
       try {
-        for (Index i; !failed && (i = next++) < count;) {
+        for (Index i; !failed_ && (i = next++) < count;) {
           task(i);
           if (std::this_thread::get_id() == caller) poll();
         }
       } catch (...) {
-        if (!failed.exchange(true)) failure = std::current_exception();
+        if (!failed_.exchange(true)) failure = std::current_exception();
       }
     };
     if (threads_ == 1 || count < 2 || work < WORTH_WAKING_THREADS)
@@ -68,6 +68,7 @@ class Workers {
   }
 
   int threads_;
+  std::atomic<bool> failed_{false};
   void (*check_signals_)();
   Clock::time_point polled_ = Clock::now();
 };

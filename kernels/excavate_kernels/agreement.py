@@ -25,7 +25,7 @@ def agreement_matrix(a: Any, b: Any, statistic: str = "mcc") -> Any:
     if statistic not in ("mcc", "raw"):
         raise ValueError(f"statistic must be 'mcc' or 'raw', got {statistic!r}.")
     left = as_matrix(a, "a", torch.float32)
-    right = left if b is a else as_matrix(b, "b", torch.float32).to(left.device)
+    right = left if b is a else as_matrix(b, "b", torch.float32, left.device)
     if len(left) != len(right):
         raise ValueError(f"a has {len(left)} rows and b has {len(right)}. Both must label the same rows.")
     backend = select_backend(left.device)

@@ -1,6 +1,7 @@
 """Hands NumPy, torch and CuPy arrays to torch and back, sharing memory wherever torch can."""
 
-from typing import Any
+import math
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -21,7 +22,7 @@ def is_device_array(array: Any) -> bool:
 def as_tensor(array: Any, name: str) -> Tensor:
     """View any array as a tensor that we will only read."""
     if isinstance(array, Tensor):
-        return array.detach()
+        return array.detach() if array.requires_grad else array
     if is_cupy(array):
         return torch.from_dlpack(array)
     values = np.asarray(array)
@@ -43,8 +44,8 @@ class _WritableView:
         self.__array_interface__ = array.__array_interface__ | {"data": (array.ctypes.data, False)}
 
 
-def as_matrix(array: Any, name: str, dtype: torch.dtype | None = None) -> Tensor:
-    """A contiguous float ``[N, D]`` tensor on the device where the work will run.
+def as_matrix(array: Any, name: str, dtype: torch.dtype | None = None, device: torch.device | None = None) -> Tensor:
+    """A contiguous float ``[N, D]`` tensor on ``device``, or else where the work will run.
 
     Half precision widens to float32 and integers to float64, unless ``dtype`` is given.
     """
@@ -54,16 +55,17 @@ def as_matrix(array: Any, name: str, dtype: torch.dtype | None = None) -> Tensor
             f"Expected {name} as a real 2D array with at least one row and one column, got shape "
             f"{list(matrix.shape)} of {matrix.dtype}. Flatten or pool it to one row per sample."
         )
+    home, kind = matrix.device, matrix.dtype
     if dtype is None:
-        wide = matrix.dtype == torch.float64 or not matrix.is_floating_point()
-        dtype = widest_float(matrix.device) if wide else torch.float32
-    return matrix.to(working_device(matrix.device), dtype).contiguous()
+        dtype = widest_float(home) if kind == torch.float64 or not kind.is_floating_point else torch.float32
+    device = device or working_device(home)
+    return (matrix if (device, dtype) == (home, kind) else matrix.to(device, dtype)).contiguous()
 
 
 def like(result: Tensor, original: Any) -> Any:
     """Return ``result`` as the same kind of array as ``original``, on the same device."""
     if isinstance(original, Tensor):
-        return result.to(original.device)
+        return result if result.is_cpu and original.is_cpu else result.to(original.device)
     if is_cupy(original):
         import cupy
 
@@ -76,13 +78,18 @@ def widest_float(device: torch.device) -> torch.dtype:
 
 
 def require_finite(summary: Tensor, values: Tensor, name: str) -> None:
-    """Raise if ``summary``, a sum over ``values`` that was needed anyway, is not finite."""
-    if summary.isfinite().all():
-        return
-    bad = (~values.isfinite()).nonzero()
-    if len(bad):
-        row, column = bad[0, -2:].tolist()
-        raise ValueError(
-            f"{name} contains NaN or infinity, first at row {row}, column {column}. Drop or fill those rows."
-        )
-    raise ValueError(f"{name} has values too large to square in {values.dtype}. Rescale it.")
+    """Raise if ``summary``, sums over ``values`` that were needed anyway, are not all finite."""
+    if not math.isfinite(summary if summary.numel() == 1 else summary.amax()):
+        refuse_not_finite(**{name: values})
+
+
+def refuse_not_finite(**arrays: Tensor) -> NoReturn:
+    """Name the value in ``arrays`` that made a result NaN or infinite."""
+    for name, values in arrays.items():
+        bad = (~values.isfinite()).nonzero()
+        if len(bad):
+            row, column = bad[0, -2:].tolist()
+            raise ValueError(
+                f"{name} contains NaN or infinity, first at row {row}, column {column}. Drop or fill those rows."
+            )
+    raise ValueError(f"{' or '.join(arrays)} has values too large to square in {values.dtype}. Rescale it.")

@@ -1,25 +1,30 @@
 """scikit-learn's ``KMeans``, fitted by our kernels."""
 
+import threading
 import warnings
 from typing import Any
 
 import numpy as np
 import torch
 from scipy.sparse import issparse
+from sklearn import cluster
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 from torch import Tensor
 
-from . import originals
 from .arrays import as_matrix, as_tensor, is_device_array, like, require_finite
 from .backends import entry_point, select_backend
 from .backends.reference import Backend
 from .kmeans import fit_kmeans, plus_plus_seeds, total_variance
 from .points import PointSets
 
+_SCALARS = (int, float, str, bool, type(None))
+_restarts_for: dict[tuple[Any, ...] | None, int] = {}  # parameters that have passed the checks
+_generators = threading.local()
 
-class KMeans(originals.KMeans):
+
+class KMeans(cluster.KMeans):
     """K-Means with the parameters, attributes and random seeding of ``sklearn.cluster.KMeans``.
 
     It also takes torch and CuPy arrays, and then answers with the same kind on the same device. All
@@ -31,12 +36,8 @@ class KMeans(originals.KMeans):
         if issparse(X) or callable(self.init) or self.verbose:
             super().fit(X, y, sample_weight=sample_weight)
             return self
-        self._validate_params()
         x = self._read(X, reset=True)
-        if len(x) < self.n_clusters:
-            raise ValueError(f"n_samples={len(x)} should be >= n_clusters={self.n_clusters}.")
-        # scikit-learn's checks of the other parameters, and its meaning of n_init="auto".
-        self._check_params_vs_input(np.zeros((self.n_clusters, 1)))
+        self._check_parameters(len(x))
         points = PointSets.of([x], _read_weights(sample_weight, x))
         backend = select_backend(x.device, x.dtype, single=True)
         tolerance = self.tol * total_variance(backend, points) / x.shape[1]
@@ -89,21 +90,48 @@ class KMeans(originals.KMeans):
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
         return self.fit(X, sample_weight=sample_weight).transform(X)
 
+    # scikit-learn's own checks take longer than a small fit, so the plain cases pass them by.
+
+    def _check_parameters(self, rows: int) -> None:
+        values = {name: getattr(self, name) for name in self._parameter_constraints}
+        if type(self.random_state) is int and 0 <= self.random_state < 1 << 32:
+            values["random_state"] = None
+        plain = self.algorithm == "lloyd" and all(type(value) in _SCALARS for value in values.values())
+        key = (*values.values(), *map(type, values.values())) if plain else None
+        if key in _restarts_for and rows >= self.n_clusters:
+            self._n_init, self._algorithm = _restarts_for[key], self.algorithm
+            return
+        self._validate_params()
+        self._check_params_vs_input(np.zeros((min(rows, self.n_clusters), 1)))  # also settles n_init="auto"
+        if key and len(_restarts_for) < 4096:
+            _restarts_for[key] = self._n_init
+
     def _read(self, X: Any, *, reset: bool) -> Tensor:
-        # scikit-learn's conversion is slow beside a small fit, and cannot read device arrays.
-        plain = type(X) is np.ndarray and X.ndim == 2 and X.size > 0 and X.dtype.kind == "f"
-        if plain or is_device_array(X):
-            x = as_matrix(X, "X")
+        plain = type(X) is np.ndarray and X.ndim == 2 and X.size > 0 and X.dtype in (np.float32, np.float64)
+        if not plain and not is_device_array(X):
+            dtypes = [np.float64, np.float32]
+            return as_matrix(validate_data(self, X, reset=reset, dtype=dtypes, ensure_all_finite=False), "X")
+        x = as_matrix(X, "X")
+        if hasattr(self, "feature_names_in_") or not (reset or x.shape[1] == getattr(self, "n_features_in_", None)):
             validate_data(self, np.broadcast_to(np.float32(0), x.shape), reset=reset, skip_check_array=True)
-            return x
-        dtypes = [np.float64, np.float32]
-        return as_matrix(validate_data(self, X, reset=reset, dtype=dtypes, ensure_all_finite=False), "X")
+        elif reset:
+            self.n_features_in_ = x.shape[1]
+        return x
+
+    def _random_state(self) -> np.random.RandomState:
+        if type(self.random_state) is not int:
+            return check_random_state(self.random_state)
+        # Reseeding a generator is ten times quicker than making one.
+        if not hasattr(_generators, "own"):
+            _generators.own = np.random.RandomState()
+        _generators.own.seed(self.random_state)
+        return _generators.own
 
     def _starts(self, backend: Backend, points: PointSets) -> Tensor:
         x = points.x[0]
-        random = check_random_state(self.random_state)
+        random = self._random_state()
         if not isinstance(self.init, str):
-            centres = as_matrix(self.init, "init", x.dtype).to(x.device)
+            centres = as_matrix(self.init, "init", x.dtype, x.device)
             self._validate_center_shape(x, centres)
             require_finite(centres.sum(), centres, "init")
             return (centres - points.origin)[None, None]
@@ -117,9 +145,9 @@ class KMeans(originals.KMeans):
     def _against_centres(self, X: Any) -> tuple[PointSets, Tensor]:
         check_is_fitted(self)
         x = self._read(X, reset=False)
-        centres = as_matrix(self.cluster_centers_, "cluster_centers_", x.dtype).to(x.device)[None]
+        centres = as_matrix(self.cluster_centers_, "cluster_centers_", x.dtype, x.device)[None]
         origin = centres.mean(1)
-        return PointSets(x[None], torch.tensor([len(x)], device=x.device), origin), centres - origin
+        return PointSets.about(x, origin), centres - origin
 
     def _nearest(self, X: Any) -> tuple[Tensor, Tensor]:
         points, centres = self._against_centres(X)

@@ -39,20 +39,22 @@ def plus_plus_seeds(
 
     Random numbers are used in scikit-learn's order, so one seed picks the same rows in both.
     """
-    S, N, _ = points.x.shape
-    device = points.x.device
+    S, device = len(points.x), points.x.device
     trials = 2 + int(math.log(K))
     drawn = random.random_sample((S, restarts, 1 + (K - 1) * trials))
-    uniforms = torch.from_numpy(drawn).to(device, widest_float(device))
+    by_step = drawn[..., 1:].reshape(S, restarts, K - 1, trials).transpose(2, 0, 1, 3)
+    first, later = (
+        torch.from_numpy(part.copy()).to(device, widest_float(device)) for part in (drawn[..., :1], by_step)
+    )
     if points.weights is None:
-        seeds = [(uniforms[..., 0] * points.sizes[:, None]).long().minimum(points.sizes[:, None] - 1)]
+        sizes = points.sizes.view(S, 1, 1)
+        candidates = (first * sizes).long().minimum(sizes - 1)
     else:
-        seeds = [draw_rows(points, points.weights[:, None], uniforms[:, None, :, 0])[:, 0]]
-    closest = points.x.new_full((S, restarts, N), torch.inf)
-    for step in uniforms[..., 1:].reshape(S, restarts, K - 1, trials).permute(2, 0, 1, 3).contiguous():
-        candidates = backend.add_seed_and_draw(points, seeds[-1], closest, step)
-        best = backend.seed_potentials(points, candidates, closest).argmin(-1, keepdim=True)
-        seeds.append(candidates.gather(-1, best)[..., 0])
+        candidates = draw_rows(points, points.weights[:, None], first.mT).view(S, restarts, 1)
+    memory, seeds = backend.seeding_memory(points, restarts, K * (trials + 1)), []
+    for uniforms in (*later.unbind(), first.new_empty(S, restarts, 0)):
+        seed, candidates = backend.seed_step(points, candidates, uniforms, memory)
+        seeds.append(seed)
     return points.take(torch.stack(seeds, -1))
 
 
@@ -92,8 +94,9 @@ def _iterate(
     sums = centres.new_zeros((S, R, K, D + 2), dtype=widest_float(k.device))
     tolerance = tolerance[:, None]
     history = [k]  # the centres in use at each step: 0 once a problem has stopped
+    memory = backend.lloyd_memory(points, centres)
     for _ in range(max_iter):
-        shifts, emptied = backend.lloyd_step(points, centres, history[-1], labels, sums)
+        shifts, emptied = backend.lloyd_step(points, centres, history[-1], labels, sums, memory)
         if emptied.any():
             shifts += _refill_empty_clusters(points, centres, k * emptied, labels, sums)
         history.append(history[-1] * (shifts > tolerance))

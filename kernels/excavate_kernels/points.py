@@ -27,13 +27,17 @@ class PointSets:
     def of(cls, sets: Sequence[Tensor], weights: Tensor | None = None) -> PointSets:
         """Batch matrices of one dtype and device, each with its mean as origin. One is not copied."""
         if len(sets) == 1:
-            x = sets[0][None]
-        else:
-            x = sets[0].new_zeros(len(sets), max(map(len, sets)), max(s.shape[1] for s in sets))
-            for padded, rows in zip(x, sets, strict=True):
-                padded[: len(rows), : rows.shape[1]] = rows
+            return cls.about(sets[0], _column_means(sets[0][None]), weights)
+        x = sets[0].new_zeros(len(sets), max(map(len, sets)), max(s.shape[1] for s in sets))
+        for padded, rows in zip(x, sets, strict=True):
+            padded[: len(rows), : rows.shape[1]] = rows
         sizes = torch.tensor([len(s) for s in sets], device=x.device)
-        return cls(x, sizes, _column_sums(x) / sizes[:, None], weights)
+        return cls(x, sizes, _column_means(x) * x.shape[1] / sizes[:, None], weights)
+
+    @classmethod
+    def about(cls, x: Tensor, origin: Tensor, weights: Tensor | None = None) -> PointSets:
+        """One set, with an origin ``[1, D]`` of the caller's choice."""
+        return cls(x[None], torch.full((1,), x.shape[0], device=x.device), origin, weights)
 
     @cached_property
     def present(self) -> Tensor:
@@ -57,14 +61,18 @@ class PointSets:
 
     def take(self, rows: Tensor) -> Tensor:
         """Rows ``[S, ...]`` of each set, relative to its origin, as ``[S, ..., D]``."""
-        sets = torch.arange(len(rows), device=rows.device)[:, None]
-        return (self.x[sets, rows.flatten(1)] - self.origin[:, None]).view(*rows.shape, -1)
+        S, N, D = self.x.shape
+        flat = rows.flatten(1)
+        if S > 1:
+            flat = flat + torch.arange(0, S * N, N, device=rows.device)[:, None]
+        taken = self.x.view(-1, D).index_select(0, flat.flatten()).view(S, -1, D)
+        return taken.sub_(self.origin[:, None]).view(*rows.shape, D)
 
 
-def _column_sums(x: Tensor) -> Tensor:
+def _column_means(x: Tensor) -> Tensor:
     # torch sums narrow columns one value at a time, so fold 64 rows into one wide row first.
     S, N, D = x.shape
     if N < 4096 or D >= 128:
-        return x.sum(1)
+        return x.mean(1)
     whole = N - N % 64
-    return x[:, :whole].reshape(S, -1, 64 * D).sum(1).view(S, 64, D).sum(1) + x[:, whole:].sum(1)
+    return (x[:, :whole].reshape(S, -1, 64 * D).sum(1).view(S, 64, D).sum(1) + x[:, whole:].sum(1)) / N

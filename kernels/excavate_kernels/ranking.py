@@ -4,9 +4,8 @@ from typing import Any
 
 import torch
 
-from .arrays import as_matrix, like, require_finite
+from .arrays import as_matrix, like, refuse_not_finite
 from .backends import entry_point, select_backend
-from .points import PointSets
 
 _MOST_DISTANCES = 1 << 25  # held at once
 
@@ -24,21 +23,20 @@ def rank_by_distance(x: Any, centres: Any, top: int | None = None) -> Any:
         Row indices, int64 ``[K, N or top]``, nearest first. Ties go to the lower index.
     """
     rows = as_matrix(x, "x")
-    targets = as_matrix(centres, "centres", rows.dtype).to(rows.device)
-    N, D = rows.shape
-    if targets.shape[1] != D:
-        raise ValueError(f"x has {D} features and centres has {targets.shape[1]}. Take both from the same space.")
+    targets = as_matrix(centres, "centres", rows.dtype, rows.device)
+    (N, D), (K, width) = rows.shape, targets.shape
+    if width != D:
+        raise ValueError(f"x has {D} features and centres has {width}. Take both from the same space.")
     top = N if top is None else top
     if not hasattr(top, "__index__") or not 1 <= top <= N:
         raise ValueError(f"top must be a whole number from 1 to the number of rows ({N}), got {top!r}.")
-    require_finite(targets.sum(), targets, "centres")
 
-    # An origin of zero: centring would round the values, and break ties that are exact.
-    points = PointSets(rows[None], torch.tensor([N], device=rows.device), rows.new_zeros(1, D))
     backend = select_backend(rows.device, rows.dtype)
     orders = []
-    for group in targets.split(max(8, _MOST_DISTANCES // N)):
-        distances = backend.squared_distances(points, group[None])[0]
-        require_finite(distances.amax(), rows, "x")
-        orders.append(backend.stable_order(distances, int(top)))
+    at_once = max(8, _MOST_DISTANCES // N)
+    for group in targets.split(at_once) if at_once < K else [targets]:
+        order, finite = backend.rank(rows, group, int(top))
+        if not finite:
+            refuse_not_finite(x=rows, centres=targets)
+        orders.append(order)
     return like(orders[0] if len(orders) == 1 else torch.cat(orders), x)

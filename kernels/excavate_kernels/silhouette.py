@@ -25,10 +25,11 @@ def batched_silhouettes(backend: Backend, points: PointSets, labels: Tensor, K: 
     own = labels.long()
     present = points.present[:, None].expand_as(own).to(points.x.dtype)
     counts = present.new_zeros(*own.shape[:2], K).scatter_add_(2, own, present)
-    means = backend.distance_sums(points, labels, K).div_(counts.clamp(min=1)[..., None])
+    means = backend.distance_sums(points, labels, K).div_(counts[..., None])
     size = counts.gather(2, own)
     within = means.gather(2, own[:, :, None])[:, :, 0] * size / (size - 1)
-    means[counts == 0] = torch.inf
+    if not counts.all():
+        means.masked_fill_((counts == 0)[..., None], torch.inf)
     between = means.scatter_(2, own[:, :, None], torch.inf).amin(2)
     values = ((between - within) / between.maximum(within)).nan_to_num(0, 0, 0)
     return values * present * (size > 1)
@@ -54,7 +55,7 @@ def _on_host(array: Any) -> Any:
 
 
 def _scikit_learn_samples(X: Any, labels: Any, metric: Any, options: dict[str, Any]) -> Tensor:
-    from .originals import silhouette_samples
+    from sklearn.metrics import silhouette_samples
 
     return torch.from_numpy(silhouette_samples(_on_host(X), _on_host(labels), metric=metric, **options))
 
@@ -81,10 +82,12 @@ def _samples(x: Tensor, codes: Tensor) -> Tensor:
             f"Number of labels is {K}. Valid values are 2 to n_samples - 1 (inclusive), and n_samples is {N}."
         )
     backend = select_backend(x.device, x.dtype, single=True)
-    total_variance(backend, PointSets.of([x]))
+    points = PointSets.of([x])
+    total_variance(backend, points)
     if N * K > _MOST_SUMS:
         return _scikit_learn_samples(x, codes, "euclidean", {}).to(x.device)
-    values = batched_silhouettes(backend, PointSets.of([x.index_select(0, order)]), ordered.int()[None, None], K)
+    points = PointSets.about(x.index_select(0, order), points.origin)
+    values = batched_silhouettes(backend, points, ordered.int()[None, None], K)
     return torch.empty_like(values[0, 0]).index_copy_(0, order, values[0, 0])
 
 
@@ -117,7 +120,7 @@ def silhouette_score(
     if sample_size is not None and (not isinstance(sample_size, int | np.integer) or sample_size < 1):
         raise ValueError(f"sample_size must be None or a positive integer, got {sample_size!r}.")
     if not _is_ours(X, metric, kwds):
-        from .originals import silhouette_score
+        from sklearn.metrics import silhouette_score
 
         options = {"metric": metric, "sample_size": sample_size, "random_state": random_state}
         return float(silhouette_score(_on_host(X), _on_host(labels), **options, **kwds))

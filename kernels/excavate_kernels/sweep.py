@@ -50,7 +50,7 @@ def kmeans_sweep(
     if len(sets) == 0:
         return []
     first = as_matrix(sets[0], "sets[0]")
-    matrices = [as_matrix(rows, f"sets[{i}]", first.dtype).to(first.device) for i, rows in enumerate(sets)]
+    matrices = [as_matrix(rows, f"sets[{i}]", first.dtype, first.device) for i, rows in enumerate(sets)]
     smallest = min(map(len, matrices))
     if len(ks) == 0 or min(ks) < 1 or max(ks) > smallest:
         raise ValueError(f"Each k must be from 1 to the size of the smallest set ({smallest}), got {list(ks)}.")

@@ -102,6 +102,26 @@ def test_nan_and_infinity_are_named(backend, bad):
             call(x)
 
 
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"n_clusters": 3.0}, "n_clusters"), ({"random_state": -1}, "random_state"), ({"copy_x": 1}, "copy_x")],
+)
+def test_an_earlier_valid_fit_lets_no_bad_parameter_through(change, message):
+    model = KMeans(3, random_state=0).fit(blobs())
+    with pytest.raises(ValueError, match="n_samples=2 should be >= n_clusters=3"):
+        model.fit(blobs()[:2])
+    with pytest.raises(ValueError, match=message):
+        model.set_params(**change).fit(blobs())
+
+
+def test_long_fits_follow_scikit_learn_through_empty_clusters():
+    x = np.random.default_rng(0).normal(size=(4000, 24))
+    start = np.vstack([x[:19], np.full((1, 24), 50)])
+    ours, theirs = (kind(20, init=start, tol=0).fit(x) for kind in (KMeans, cluster.KMeans))
+    assert theirs.n_iter_ > 30
+    assert_array_equal(ours.labels_, theirs.labels_)
+
+
 def test_tensors_in_give_tensors_out(device):
     x = torch.from_numpy(blobs()).to(device).requires_grad_()
     with torch.autocast(device.type):

@@ -64,7 +64,8 @@ def test_lloyd_steps(backend, points, case):
         labels = k.new_full((*k.shape, points.x.shape[1]), -1)
         sums = centres.new_zeros((*centres.shape[:3], centres.shape[3] + 2), dtype=torch.float64)
         moved = centres.clone()
-        steps = [each.lloyd_step(points, moved, k, labels, sums) for _ in range(3)]
+        memory = each.lloyd_memory(points, moved)
+        steps = [each.lloyd_step(points, moved, k, labels, sums, memory) for _ in range(3)]
         states.append((labels, sums, moved, steps))
     assert_close(*states, rtol=1e-4, atol=1e-4)
 
@@ -77,16 +78,36 @@ def test_squared_distances(backend, points, case):
     assert_close(found, expected)
 
 
-def test_seeding(backend, points):
-    seeds, candidates = random_rows(points, 2, 3).transpose(0, 1).contiguous(), random_rows(points, 3, 4)
-    uniforms = torch.rand(candidates.shape, dtype=torch.float64).to(candidates.device)
+@pytest.mark.parametrize("expected_candidates", [1, 10**6], ids=["computed", "looked-up"])
+def test_seed_steps(backend, points, expected_candidates):
+    first = random_rows(points, 3, 1)
+    uniforms = [torch.rand(len(first), 3, draws, dtype=torch.float64).to(first.device) for draws in (4, 4, 4, 0)]
     results = []
     for each in (backend, REFERENCE):
-        closest = points.x.new_full((len(points.sizes), 3, points.x.shape[1]), torch.inf)
-        drawn = [each.add_seed_and_draw(points, seed, closest, uniforms) for seed in seeds]
-        potentials = each.seed_potentials(points, candidates, closest).double()
-        results.append((drawn, potentials, closest.where(points.present[:, None], 0)))
-    assert_close(*results, rtol=1e-4, atol=1e-5)
+        memory, steps = each.seeding_memory(points, 3, expected_candidates), [(None, first)]
+        for chances in uniforms:
+            steps.append(each.seed_step(points, steps[-1][1], chances, memory))
+        results.append(steps[1:])
+    assert_close(*results)
+
+
+@pytest.mark.parametrize(("D", "K", "seed"), [(16, 12, 0), (3, 70, 1), (70, 9, 2), (130, 40, 3), (24, 8, 4)])
+def test_skipped_distances_change_no_label(backend, dtype, D, K, seed):
+    if backend.name != "native":
+        pytest.skip("only the native back end skips distances")
+    torch.manual_seed(seed)
+    # Few true dimensions and no clusters, so that centres creep for many steps.
+    points = PointSets.of([torch.randn(n, 3, dtype=dtype) @ torch.randn(3, D, dtype=dtype) + 50 for n in (2500, 1001)])
+    centres = points.take(torch.randperm(1001)[: 2 * K].view(1, 2, K).expand(2, 2, K))
+    k = torch.tensor([[K, K - 1]] * 2, dtype=torch.int32)
+    labels, sums = k.new_full((2, 2, 2500), -1), torch.zeros(2, 2, K, D + 2, dtype=torch.float64)
+    memory = backend.lloyd_memory(points, centres)
+    for _ in range(40):
+        before = centres.clone()
+        backend.lloyd_step(points, centres, k, labels, sums, memory)
+        own = before.gather(2, labels.clamp(min=0).long()[..., None].expand(-1, -1, -1, D))
+        distances = (points.centred[:, None] - own).square().sum(-1) * points.present[:, None]
+        assert_close(distances, REFERENCE.nearest(points, before, k)[1], rtol=1e-4, atol=D * 1e-5)
 
 
 def test_distance_sums(backend, points, case):
@@ -99,10 +120,14 @@ def test_distance_sums(backend, points, case):
 
 
 @pytest.mark.parametrize(("N", "top"), [(1, 1), (300, 300), (5000, 5000), (5000, 3)])
-def test_stable_order(backend, dtype, device, N, top):
+def test_rank(backend, dtype, device, N, top):
     torch.manual_seed(0)
-    values = (torch.randint(50, (3, N)) / 7).to(device, dtype)
-    assert torch.equal(backend.stable_order(values, top), REFERENCE.stable_order(values, top))
+    x = torch.randint(7, (N + 3, 2)).to(device, dtype)
+    order, finite = backend.rank(x[3:], x[:3], top)
+    assert finite
+    assert torch.equal(order, REFERENCE.rank(x[3:], x[:3], top)[0])
+    x[-1, 1] = torch.nan
+    assert not backend.rank(x[3:], x[:3], top)[1]
 
 
 @pytest.mark.parametrize(("N", "A", "B"), [(1, 1, 1), (33, 3, 70), (1000, 17, 8), (16_385, 2, 5)])

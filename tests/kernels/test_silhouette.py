@@ -26,12 +26,13 @@ def test_random_shapes(backend, seed, dtype):
     assert_allclose(values, exact(x, labels), atol=2e-5 if dtype == np.float32 else 1e-12)
 
 
-def test_sets_of_many_bands(backend):
+@pytest.mark.parametrize("N", [256, 300, 2500, 2900])
+def test_sets_of_many_bands(backend, N):
     if backend.name == "triton" and not torch.cuda.is_available():
         pytest.skip("too slow in the interpreter")
     random = np.random.default_rng(0)
-    labels = random.integers(5, size=2500)
-    x = (random.normal(size=(2500, 20)) + labels[:, None]).astype(np.float32)
+    labels = random.integers(5, size=N)
+    x = (random.normal(size=(N, 20)) + labels[:, None]).astype(np.float32)
     assert_allclose(silhouette_samples(x, labels), metrics.silhouette_samples(x, labels), atol=1e-5)
 
 

@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache, wraps
 from importlib.util import find_spec
+from pathlib import Path
 from typing import ParamSpec, TypeVar
 
 import torch
@@ -130,7 +131,18 @@ def _load(name: str) -> Backend:
     return backend
 
 
-_IMPORTED_IN = os.getpid()
+def _started_by_fork() -> bool:
+    """Whether Linux marks this process as forked with no exec since (PF_FORKNOEXEC)."""
+    status = Path("/proc/self/stat")
+    return status.exists() and bool(int(status.read_bytes().rpartition(b")")[2].split()[6]) & 0x40)
+
+
+_FRESH_PROCESS = None if _started_by_fork() else os.getpid()
+
+
+def is_forked() -> bool:
+    """Whether this is a forked child, in which its parent's threads and CUDA context are unusable."""
+    return os.getpid() != _FRESH_PROCESS
 
 
 def entry_point(function: Callable[P, R]) -> Callable[P, R]:
@@ -146,7 +158,7 @@ def entry_point(function: Callable[P, R]) -> Callable[P, R]:
             if torch.is_autocast_enabled(device_type):
                 with torch.autocast(device_type, enabled=False):
                     return shielded(*args, **kwargs)
-        if os.getpid() == _IMPORTED_IN:
+        if not is_forked():
             return function(*args, **kwargs)
         threads = torch.get_num_threads()
         torch.set_num_threads(1)

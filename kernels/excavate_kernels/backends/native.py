@@ -10,6 +10,8 @@ from torch import Tensor, from_numpy, get_num_threads
 from ..points import PointSets
 from .reference import Backend
 
+_MOST_PAIRS = 1 << 26  # in a table of distances between rows: 256 MB in float32
+
 
 def _extension(instruction_set: str) -> Any:
     return importlib.import_module(f"excavate_kernels._native_{instruction_set}")
@@ -37,13 +39,20 @@ class NativeBackend(Backend):
         self.extension.nearest(get_num_threads(), arrays, centres.numpy(), k.numpy(), labels, distances)
         return from_numpy(labels), from_numpy(distances)
 
+    def _whole_blocks(self, rows: int) -> int:
+        return rows + -rows % int(self.extension.BLOCK)
+
+    def lloyd_memory(self, points: PointSets, centres: Tensor) -> tuple[np.ndarray, np.ndarray]:
+        (S, R, K, _), x = centres.shape, points.host_arrays[0]
+        return np.empty((S, R, 2, self._whole_blocks(x.shape[1])), x.dtype), np.full((S, R, K + 1), np.inf, x.dtype)
+
     def lloyd_step(
-        self, points: PointSets, centres: Tensor, k: Tensor, labels: Tensor, sums: Tensor
+        self, points: PointSets, centres: Tensor, k: Tensor, labels: Tensor, sums: Tensor, memory: Any
     ) -> tuple[Tensor, Tensor]:
-        arrays = points.host_arrays
-        shifts, emptied = np.empty(k.shape, arrays[0].dtype), np.empty(k.shape, np.bool_)
+        arrays, in_use = points.host_arrays, k.numpy()
+        shifts, emptied = np.empty(in_use.shape, arrays[0].dtype), np.empty(in_use.shape, np.bool_)
         self.extension.lloyd_step(
-            get_num_threads(), arrays, centres.numpy(), k.numpy(), labels.numpy(), sums.numpy(), shifts, emptied
+            get_num_threads(), arrays, centres.numpy(), in_use, labels.numpy(), sums.numpy(), *memory, shifts, emptied
         )
         return from_numpy(shifts), from_numpy(emptied)
 
@@ -53,30 +62,39 @@ class NativeBackend(Backend):
         self.extension.squared_distances(get_num_threads(), arrays, centres.numpy(), out)
         return from_numpy(out)
 
-    def add_seed_and_draw(self, points: PointSets, seeds: Tensor, closest: Tensor, uniforms: Tensor) -> Tensor:
-        drawn = np.empty(uniforms.shape, np.int64)
-        self.extension.add_seed_and_draw(
-            get_num_threads(), points.host_arrays, seeds.numpy(), closest.numpy(), uniforms.numpy(), drawn
-        )
-        return from_numpy(drawn)
+    def seeding_memory(self, points: PointSets, restarts: int, candidates: int) -> tuple[np.ndarray, np.ndarray]:
+        x, sizes = points.host_arrays[:2]
+        S, N, D = x.shape
+        closest = np.zeros((S, restarts, self._whole_blocks(N)), x.dtype)
+        for rows, size in zip(closest, sizes, strict=True):
+            rows[:, :size] = np.inf
+        # Where candidates outnumber rows, the same distances would be computed again and again.
+        repeats = restarts * candidates * D > N * (D + 24) and S * N * N <= _MOST_PAIRS
+        table = np.empty((S, N * repeats, closest.shape[2]), x.dtype)
+        if repeats:
+            self.extension.pairwise_distances(get_num_threads(), points.host_arrays, table)
+        return closest, table
 
-    def seed_potentials(self, points: PointSets, rows: Tensor, closest: Tensor) -> Tensor:
-        potentials = np.empty(rows.shape)
-        self.extension.seed_potentials(get_num_threads(), points.host_arrays, rows.numpy(), closest.numpy(), potentials)
-        return from_numpy(potentials)
+    def seed_step(self, points: PointSets, candidates: Tensor, uniforms: Tensor, memory: Any) -> tuple[Tensor, Tensor]:
+        chances = uniforms.numpy()
+        seeds, drawn = np.empty(chances.shape[:2], np.int64), np.empty(chances.shape, np.int64)
+        self.extension.seed_step(
+            get_num_threads(), points.host_arrays, candidates.numpy(), chances, *memory, seeds, drawn
+        )
+        return from_numpy(seeds), from_numpy(drawn)
 
     def distance_sums(self, points: PointSets, labels: Tensor, K: int) -> Tensor:
         S, R, N = labels.shape
-        block = self.extension.BLOCK
         # An odd number of blocks per row keeps the clusters' rows out of each other's cache sets.
-        sums = np.zeros((S, R, K, (-(-N // block) | 1) * block), points.host_arrays[0].dtype)
+        sums = np.zeros((S, R, K, self._whole_blocks(N) | self.extension.BLOCK), points.host_arrays[0].dtype)
         self.extension.distance_sums(get_num_threads(), points.host_arrays, labels.numpy(), sums)
         return from_numpy(sums)[..., :N]
 
-    def stable_order(self, values: Tensor, top: int) -> Tensor:
-        order = np.empty((len(values), top), np.int64)
-        self.extension.stable_order(get_num_threads(), values.numpy(), order)
-        return from_numpy(order)
+    def rank(self, x: Tensor, centres: Tensor, top: int) -> tuple[Tensor, bool]:
+        rows, targets = x.numpy(), centres.numpy()
+        distances, order = np.empty((len(targets), len(rows)), rows.dtype), np.empty((len(targets), top), np.int64)
+        finite = self.extension.rank(get_num_threads(), rows, targets, distances, order)
+        return from_numpy(order), finite
 
     def pack_labels(self, labels: Tensor) -> tuple[Tensor, bool]:
         N, C = labels.shape

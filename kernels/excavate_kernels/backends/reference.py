@@ -5,6 +5,7 @@ Shapes: ``S`` point sets of ``N`` rows and ``D`` features, ``R`` problems on eac
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -66,13 +67,18 @@ class Backend:
         wanted = points.present[:, None] & (k > 0)[..., None]
         return torch.cat(labels, 2) * wanted, torch.cat(distances, 2) * wanted
 
+    def lloyd_memory(self, points: PointSets, centres: Tensor) -> Any:
+        """Whatever ``lloyd_step`` wants to keep from one step to the next."""
+        return None
+
     def lloyd_step(
-        self, points: PointSets, centres: Tensor, k: Tensor, labels: Tensor, sums: Tensor
+        self, points: PointSets, centres: Tensor, k: Tensor, labels: Tensor, sums: Tensor, memory: Any
     ) -> tuple[Tensor, Tensor]:
         """Reassign the rows and move the centres, updating ``centres``, ``labels`` and ``sums`` in place.
 
         ``sums`` is ``[S, R, K, D + 2]`` and always totals the ``contributions`` of the rows under
         ``labels`` (-1 and 0 at the start), so a back end may touch only the rows that change cluster.
+        Between steps, the caller changes only the problems that had an empty cluster.
 
         Returns:
             The squared distance that each problem's centres moved, and whether it has an empty
@@ -99,17 +105,28 @@ class Backend:
             out[..., rows] = (centres[:, :, None] - points.centred[:, None, rows]).square().sum(-1)
         return out
 
-    def add_seed_and_draw(self, points: PointSets, seeds: Tensor, closest: Tensor, uniforms: Tensor) -> Tensor:
-        """Lower ``closest`` ``[S, R, N]`` to the squared distance from rows ``seeds`` ``[S, R]``, in place.
+    def seeding_memory(self, points: PointSets, restarts: int, candidates: int) -> Any:
+        """What ``seed_step`` keeps from step to step, if it will meet this many candidates in each restart."""
+        return points.x.new_full((len(points.x), restarts, points.x.shape[1]), torch.inf)
+
+    def seed_step(self, points: PointSets, candidates: Tensor, uniforms: Tensor, memory: Any) -> tuple[Tensor, Tensor]:
+        """Add a seed to each restart, and draw the candidates for the next.
+
+        A row's potential is its weight times its squared distance from the nearest seed.
 
         Returns:
-            For each of ``uniforms`` ``[S, R, M]``, a row drawn in proportion to weight × ``closest``.
+            The one of rows ``candidates`` ``[S, R, M]`` that leaves the least total potential, ``[S, R]``,
+            and for each of ``uniforms`` ``[S, R, draws]`` a row drawn in proportion to its potential.
         """
+        closest = memory
+        if candidates.shape[2] > 1:
+            candidates = candidates.gather(2, self.seed_potentials(points, candidates, closest).argmin(2, keepdim=True))
+        seeds = candidates[..., 0]
         torch.minimum(closest, self.squared_distances(points, points.take(seeds)), out=closest)
-        return draw_rows(points, closest * points.row_weights[:, None], uniforms)
+        return seeds, draw_rows(points, closest * points.row_weights[:, None], uniforms)
 
     def seed_potentials(self, points: PointSets, rows: Tensor, closest: Tensor) -> Tensor:
-        """The weighted sum of ``closest`` if each of ``rows`` ``[S, R, M]`` were added as a seed."""
+        """Part of ``seed_step``: the total potential if each of ``rows`` ``[S, R, M]`` were added as a seed."""
         weights = points.row_weights[:, None]
         return torch.stack(
             [
@@ -130,9 +147,12 @@ class Backend:
             sums[..., rows] = members @ _distances(points.x, points.x[:, rows])
         return sums.view(S, R, K, N)
 
-    def stable_order(self, values: Tensor, top: int) -> Tensor:
-        """The columns of the ``top`` smallest non-negative ``values`` ``[K, N]``, ties to the lower."""
-        return values.argsort(dim=1, stable=True)[:, :top].contiguous()
+    def rank(self, x: Tensor, centres: Tensor, top: int) -> tuple[Tensor, bool]:
+        """The ``top`` rows of ``x`` nearest each centre, ties to the lower, and whether all distances are finite."""
+        # An origin of zero: centring would round the values, and break ties that are exact.
+        points = PointSets.about(x, x.new_zeros(1, x.shape[1]))
+        distances = self.squared_distances(points, centres[None])[0]
+        return distances.argsort(dim=1, stable=True)[:, :top].contiguous(), bool(distances.amax().isfinite())
 
     def pack_labels(self, labels: Tensor) -> tuple[Tensor, bool]:
         """Labels ``[N, C]`` in the form that ``count_pairs`` takes, and whether any is not 0, 1 or NaN.

@@ -15,7 +15,7 @@ class TritonBackend(Backend):
         return assign.nearest(points, centres, k)
 
     def lloyd_step(
-        self, points: PointSets, centres: Tensor, k: Tensor, labels: Tensor, sums: Tensor
+        self, points: PointSets, centres: Tensor, k: Tensor, labels: Tensor, sums: Tensor, memory: None
     ) -> tuple[Tensor, Tensor]:
         assign.reassign(points, centres, k, labels, sums)
         return move_to_means(centres, k, sums)
