@@ -4,6 +4,7 @@ import time
 
 import pytest
 import torch
+
 from points import RESULTS
 from ratios import Timing, measure_peak, write_results
 

@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from points import Case, centres_of, labels_of, points
-from test_agreement import labels
 
 import excavate_kernels as kernels
 from excavate_kernels.kmeans import fit_kmeans
 from excavate_kernels.points import PointSets
+from points import Case, centres_of, labels_of, points
+from test_agreement import labels
 
 pytestmark = pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a CUDA GPU")
 BACKENDS = {"ours": "triton", "torch back end": "torch", "cuML back end": "cuml"}

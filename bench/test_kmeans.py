@@ -3,10 +3,10 @@
 import faiss
 import numpy as np
 import pytest
-from points import Case, centres_of, points
 from sklearn import cluster
 
 from excavate_kernels import KMeans
+from points import Case, centres_of, points
 
 ESTIMATORS = {"ours": KMeans, "scikit-learn": cluster.KMeans}
 CONTENDERS = [*ESTIMATORS, "FAISS"]

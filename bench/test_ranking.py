@@ -1,8 +1,8 @@
 import pytest
 import torch
-from points import Case, centres_of, points
 
 from excavate_kernels import rank_by_distance
+from points import Case, centres_of, points
 
 CONTENDERS = {
     "ours": rank_by_distance,

@@ -1,8 +1,8 @@
 import pytest
-from points import Case, labels_of, points
 from sklearn import metrics
 
 from excavate_kernels import silhouette_score
+from points import Case, labels_of, points
 
 CONTENDERS = {"ours": silhouette_score, "scikit-learn": metrics.silhouette_score}
 CASES = [

@@ -1,10 +1,10 @@
 """Every set, view and k of one round of discovery: K-Means with restarts, then a sampled silhouette."""
 
 import pytest
-from points import Case, points
 from sklearn import cluster, metrics
 
 from excavate_kernels import kmeans_sweep
+from points import Case, points
 
 KS = range(2, 13)
 RESTARTS, SILHOUETTE_ROWS = 5, 800

@@ -2,15 +2,18 @@
 
 import json
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
 from ..errors import InputError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+# The user's own program runs outside typer, which would reinterpret its Ctrl-C and its errors.
+_afterwards: list[Callable[[], None]] = []
 
 
 def _parse_setting(text: str) -> tuple[str, Any]:
@@ -62,9 +65,38 @@ def excavate(
     print_summary(*run_task(model, task, data, out, overwrite))
 
 
+@app.command()
+def doctor(
+    check: Annotated[bool, Option("--check", help="Also test and time each back end. Exits 1 on a failure.")] = False,
+) -> None:
+    """Show which devices and back ends were detected, and why."""
+    from .doctor import print_checks, print_machine
+
+    print_machine()
+    if check and not print_checks():
+        raise typer.Exit(1)
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def accel(
+    target: Annotated[str, Argument(metavar="SCRIPT", help="A Python file or, with -m, a module.")],
+    arguments: Annotated[list[str] | None, Argument(metavar="[ARGS]...", help="Passed on as they are.")] = None,
+    module: Annotated[bool, Option("-m", help="Run a module, as python -m does.")] = False,
+) -> None:
+    """Run unchanged code with scikit-learn's KMeans and silhouette on our kernels."""
+    from ..dropin.launch import prepare_accelerated
+
+    _afterwards.append(prepare_accelerated(target, arguments or [], as_module=module))
+
+
 def main() -> None:
     try:
         app(prog_name="excavate")
     except (InputError, FloatingPointError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)
+    except SystemExit:
+        if not _afterwards:
+            raise
+    for run in _afterwards:
+        run()
