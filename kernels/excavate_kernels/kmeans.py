@@ -121,7 +121,11 @@ def _refill_empty_clusters(points: PointSets, centres: Tensor, k: Tensor, labels
         sums[s, r].index_add_(0, own[rows], moved, alpha=-1)
         sums[s, r, empty] = moved
         labels[s, r, rows] = empty.int()
-    return move_to_means(centres, k, sums)[0]
+    shifts = move_to_means(centres, k, sums)[0]
+    # As in scikit-learn, a cluster that stays empty joins the heaviest, so that no centre is far from all rows.
+    heaviest = centres.take_along_dim(sums[..., -2].argmax(-1)[..., None, None], 2)
+    centres.copy_(heaviest.where((sums[..., -1:] == 0) & (k > 0)[..., None, None], centres))
+    return shifts
 
 
 def _fit_one_by_one(

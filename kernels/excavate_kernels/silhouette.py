@@ -65,28 +65,32 @@ def _number_clusters(labels: Any, rows: int) -> Tensor:
     values: Any = as_tensor(labels, "labels") if is_device_array(labels) else np.asarray(labels)
     if values.shape not in ((rows,), (rows, 1)):
         raise ValueError(f"Expected one label for each of the {rows} rows of X, got shape {list(values.shape)}.")
-    if (values != values).any():
-        raise ValueError("labels contains NaN. Drop those rows, or give them a cluster.")
+    if ((values != values) | (values == np.inf) | (values == -np.inf)).any():
+        raise ValueError("labels contains NaN or infinity. Drop those rows, or give them a cluster.")
     if isinstance(values, np.ndarray) and values.dtype.kind != "i":
         values = np.unique(values, return_inverse=True)[1]
     return as_tensor(values, "labels").flatten()
 
 
-def _samples(x: Tensor, codes: Tensor) -> Tensor:
+def _samples(x: Tensor, labels: Any, sample: Tensor | None = None) -> Tensor:
+    """The silhouettes among all rows, or among those of ``sample``."""
+    codes = _number_clusters(labels, len(x)).to(x.device)
+    backend = select_backend(x.device, x.dtype, single=True)
+    whole = PointSets.of([x])
+    total_variance(backend, whole)  # refuses NaN and infinity
+    if sample is not None:
+        x, codes = x[sample], codes[sample]
     # In cluster order, each tile of rows adds to only a few clusters' sums.
-    ordered, order = codes.to(x.device).sort(stable=True)
+    ordered, order = codes.sort(stable=True)
     clusters, ordered = ordered.unique_consecutive(return_inverse=True)
     N, K = len(x), len(clusters)
     if not 1 < K < N:
         raise ValueError(
             f"Number of labels is {K}. Valid values are 2 to n_samples - 1 (inclusive), and n_samples is {N}."
         )
-    backend = select_backend(x.device, x.dtype, single=True)
-    points = PointSets.of([x])
-    total_variance(backend, points)
     if N * K > _MOST_SUMS:
         return _scikit_learn_samples(x, codes, "euclidean", {}).to(x.device)
-    points = PointSets.about(x.index_select(0, order), points.origin)
+    points = PointSets.about(x.index_select(0, order), whole.origin)
     values = batched_silhouettes(backend, points, ordered.int()[None, None], K)
     return torch.empty_like(values[0, 0]).index_copy_(0, order, values[0, 0])
 
@@ -102,8 +106,7 @@ def silhouette_samples(X: Any, labels: Any, *, metric: Any = "euclidean", **kwds
     """
     if not _is_ours(X, metric, kwds):
         return like(_scikit_learn_samples(X, labels, metric, kwds), X)
-    x = as_matrix(X, "X")
-    return like(_samples(x, _number_clusters(labels, len(x))), X)
+    return like(_samples(as_matrix(X, "X"), labels), X)
 
 
 @entry_point
@@ -124,11 +127,9 @@ def silhouette_score(
 
         options = {"metric": metric, "sample_size": sample_size, "random_state": random_state}
         return float(silhouette_score(_on_host(X), _on_host(labels), **options, **kwds))
-    x = as_matrix(X, "X")
-    codes = _number_clusters(labels, len(x))
+    x, sample = as_matrix(X, "X"), None
     if sample_size is not None:
         from sklearn.utils import check_random_state
 
-        rows = torch.from_numpy(check_random_state(random_state).permutation(len(x))[:sample_size])
-        x, codes = x[rows], codes[rows]
-    return float(_samples(x, codes).mean())
+        sample = torch.from_numpy(check_random_state(random_state).permutation(len(x))[:sample_size])
+    return float(_samples(x, labels, sample).mean())

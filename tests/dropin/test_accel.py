@@ -142,7 +142,22 @@ def test_workers_forked_after_torch_ran_do_not_hang(command):
     assert command(script, "job.py").stdout == "[True, True]\n"
 
 
-def test_the_notebook_extension(command, tmp_path, plain_environment):
+@pytest.mark.slow
+def test_scikit_learns_own_tests_pass(command, plain_environment):
+    plain_environment["SKLEARN_RUN_FLOAT32_TESTS"] = "1"
+    modules = [
+        "cluster.tests.test_k_means",
+        "metrics.cluster.tests.test_unsupervised",
+        "metrics.cluster.tests.test_common",
+    ]
+    done = command(
+        "", "-m", "pytest", "-q", "-p", "no:cacheprovider", "--pyargs", *(f"sklearn.{name}" for name in modules)
+    )
+    assert done.returncode == 0, done.stdout[-3000:]
+    assert done.stderr.count("sped up on the") == len(FUNCTIONS)
+
+
+def test_the_notebook_extension(tmp_path, plain_environment):
     cells = [
         "from sklearn.metrics import silhouette_score",
         "%load_ext excavate.dropin",
