@@ -2,9 +2,11 @@
 
 from .backbones import BACKBONES, build_backbone, latent_size
 from .batches import Batches, place
+from .checkpoints import import_cem
 from .fitting import fit_cem, run_cem
 from .loss import ConceptLoss
-from .model import CEM, CEMOutput
+from .model import CEM, CEMOutput, Layout
+from .pretrained import ImageEncoder, TextEncoder
 from .trainer import Schedule, train
 
 __all__ = [
@@ -13,9 +15,13 @@ __all__ = [
     "Batches",
     "CEMOutput",
     "ConceptLoss",
+    "ImageEncoder",
+    "Layout",
     "Schedule",
+    "TextEncoder",
     "build_backbone",
     "fit_cem",
+    "import_cem",
     "latent_size",
     "place",
     "run_cem",

@@ -103,29 +103,39 @@ def cnn(shape: Sequence[int]) -> nn.Module:
     )
 
 
-def paper_cnn(shape: Sequence[int]) -> nn.Module:
+def paper_cnn(shape: Sequence[int], outputs: int = LATENT_SIZE) -> nn.Module:
     """The paper's Table 2: four unstrided convolutions of 16 maps, then a linear layer."""
     channels, height, width = shape
     layers: list[nn.Module] = []
     for inputs in (channels, 16, 16, 16):
         layers += [nn.Conv2d(inputs, 16, 3, padding=1), nn.BatchNorm2d(16), nn.LeakyReLU(inplace=True)]
-    return nn.Sequential(ChannelsLast(), *layers, nn.Flatten(), nn.Linear(16 * height * width, LATENT_SIZE))
+    return nn.Sequential(ChannelsLast(), *layers, nn.Flatten(), nn.Linear(16 * height * width, outputs))
 
 
-BACKBONES: dict[str, Callable[[Sequence[int]], nn.Module]] = {"mlp": mlp, "cnn": cnn, "paper-cnn": paper_cnn}
+BACKBONES: dict[str, Callable[[Sequence[int]], nn.Module]] = {
+    "mlp": mlp,
+    "cnn": cnn,
+    "paper-cnn": paper_cnn,
+    "identity": nn.Identity,
+}
 
 
-def build_backbone(name: str, shape: Sequence[int], x: Tensor | None = None) -> nn.Module:
-    """A new backbone for inputs of ``shape`` (one row's), with its scaling taken from ``x`` if given."""
+def build_backbone(
+    name: str, shape: Sequence[int], x: Tensor | None = None, *, outputs: int = LATENT_SIZE
+) -> nn.Module:
+    """A new backbone for inputs of ``shape`` (one row's), with its scaling taken from ``x`` if given.
+
+    ``outputs`` applies to ``paper-cnn``, whose imported checkpoints may have another width.
+    """
     if name not in BACKBONES:
         raise ValueError(f"Unknown backbone {name!r}. Choose {', '.join(BACKBONES)}, or pass an nn.Module.")
-    if name != "mlp" and len(shape) != 3:
+    if name.endswith("cnn") and len(shape) != 3:
         raise ValueError(
             f"The {name} backbone takes images [N, channels, H, W], but each row has shape {list(shape)}. "
             "Use backbone='mlp'."
         )
-    backbone = BACKBONES[name](shape)
-    vars(backbone)["builtin_name"] = name  # lets a saved model rebuild it
+    backbone = paper_cnn(shape, outputs) if name == "paper-cnn" else BACKBONES[name](shape)
+    vars(backbone).update(builtin_name=name, input_shape=tuple(shape))  # lets a saved model rebuild it
     for module in backbone.modules():
         if isinstance(module, Standardise) and x is not None:
             module.adapt(x)

@@ -86,14 +86,18 @@ def fit_cem(
 
 
 @torch.no_grad()
-def run_cem(model: CEM, x: Tensor, interventions: Tensor | None = None) -> CEMOutput:
-    """The model's outputs for all rows, in evaluation mode and full precision, on its device."""
+def run_cem(model: CEM, x: Tensor, interventions: Tensor | None = None, *, from_latent: bool = False) -> CEMOutput:
+    """The model's outputs for all rows, in evaluation mode and full precision, on its device.
+
+    With ``from_latent``, ``x`` is the backbone's output.
+    """
     device = model.device
     model.eval()
+    forward = model.from_latent if from_latent else model
     whole, start = None, 0
     for batch in x.split(_INFERENCE_BATCH.get(device.type, 256)):
         rows = slice(start, start + len(batch))
-        output = model(batch.to(device), None if interventions is None else interventions[rows].to(device))
+        output = forward(batch.to(device), None if interventions is None else interventions[rows].to(device))
         whole = whole or CEMOutput(*(part.new_empty(len(x), *part.shape[1:]) for part in output))
         for all_rows, part in zip(whole, output, strict=True):
             all_rows[rows] = part

@@ -65,16 +65,17 @@ def _compiled(device_type: str) -> Loss:
 
 
 class Step:
-    """One AdamW update. Nothing in it waits for the device."""
+    """One AdamW update. Nothing in it waits for the device. A parameter may carry a ``learning_rate_scale``."""
 
     def __init__(self, model: nn.Module, loss: Loss, weight_decay: float, *, compile: bool) -> None:
         self.model, self.loss, self.weight_decay, self.compile = model, loss, weight_decay, compile
         self.parameters = [p for p in model.parameters() if p.requires_grad]
         self.device = self.parameters[0].device
         # The functional optimiser, since the class imports the compiler: two seconds on every run.
-        self.state = [
-            (torch.zeros_like(p), torch.zeros_like(p), torch.zeros((), device=p.device)) for p in self.parameters
-        ]
+        self.groups: dict[float, list[tuple[Tensor, ...]]] = {}
+        for p in self.parameters:
+            state = p, torch.zeros_like(p), torch.zeros_like(p), torch.zeros((), device=p.device)
+            self.groups.setdefault(getattr(p, "learning_rate_scale", 1.0), []).append(state)
 
     def __call__(self, batch: Sequence[Tensor], learning_rate: float) -> Tensor:
         if self.compile:
@@ -82,25 +83,27 @@ class Step:
         with mixed_precision(self.device):
             value = (_compiled(self.device.type) if self.compile else _evaluate)(self.loss, self.model, *batch)
         value.backward()
-        updated = [
-            (p, p.grad, *state) for p, state in zip(self.parameters, self.state, strict=True) if p.grad is not None
-        ]
+        for scale, group in self.groups.items():
+            self._update(group, scale * learning_rate)
+        return value.detach()
+
+    @torch.no_grad()
+    def _update(self, group: list[tuple[Tensor, ...]], learning_rate: float) -> None:
+        updated = [(p, p.grad, *state) for p, *state in group if p.grad is not None]
         parameters, gradients, means, squares, counts = map(list, zip(*updated, strict=True))
-        with torch.no_grad():
-            adamw(
-                *(parameters, gradients, means, squares, [], counts),
-                fused=self.device.type in ("cpu", "cuda"),
-                amsgrad=False,
-                beta1=0.9,
-                beta2=0.999,
-                lr=learning_rate,
-                weight_decay=self.weight_decay,
-                eps=1e-8,
-                maximize=False,
-            )
+        adamw(
+            *(parameters, gradients, means, squares, [], counts),
+            fused=self.device.type in ("cpu", "cuda"),
+            amsgrad=False,
+            beta1=0.9,
+            beta2=0.999,
+            lr=learning_rate,
+            weight_decay=self.weight_decay,
+            eps=1e-8,
+            maximize=False,
+        )
         for parameter in parameters:
             parameter.grad = None
-        return value.detach()
 
 
 @torch.enable_grad()

@@ -26,43 +26,114 @@ def _parse_setting(text: str) -> tuple[str, Any]:
         ) from None
 
 
+def _text(help: str, metavar: str = "COLUMN") -> Any:
+    return Option(help=help, metavar=metavar)
+
+
+Sheet = Annotated[str | None, _text("The workbook's sheet. Default: the one with these columns.", "NAME")]
+Encoding = Annotated[str | None, _text("Of a text file. Default: UTF-8.", "NAME")]
+Decimal = Annotated[str | None, _text("The decimal mark, where the cells leave it open.", ".|,")]
+Run = Annotated[Path, Argument(metavar="RUN", help="A run folder.")]
+Device = Annotated[str | None, _text("auto (default), cpu, cuda or cuda:N.", "NAME")]
+
+
 @app.callback(invoke_without_command=True)
 def excavate(
     context: typer.Context,
-    task: Annotated[str, Option(help="digits-add (needs no files) or mnist-add.")] = "digits-add",
+    task: Annotated[str | None, _text("digits-add (default; needs no files) or mnist-add.", "NAME")] = None,
     data: Annotated[Path | None, Option(help="The folder that holds MNIST/raw. Default: $EXCAVATE_DATA.")] = None,
-    method: Annotated[str, Option(help="split, or paper for the published algorithm.")] = "split",
+    table: Annotated[Path | None, Option(help="Your own data: csv, tsv, json, jsonl, parquet, xlsx or npz.")] = None,
+    label: Annotated[str | None, _text("The class to predict.")] = None,
+    concepts: Annotated[str | None, _text("The concepts that you labelled. Patterns like has_* work.", "A,B")] = None,
+    bank: Annotated[str | None, _text("Concepts kept from training, to score the discovered ones.", "X,Y")] = None,
+    image_column: Annotated[str | None, _text("Image paths, relative to the table.")] = None,
+    text_column: Annotated[str | None, _text("Texts.")] = None,
+    features: Annotated[str | None, _text("The input columns. Default: all others, less ids.", "A,B")] = None,
+    ignore: Annotated[str | None, _text("Columns that are not features.", "A,B")] = None,
+    split_column: Annotated[str | None, _text("train, validation or test. Default: a stratified split.")] = None,
+    group_column: Annotated[str | None, _text("Rows that share a value stay on one side of the split.")] = None,
+    sheet: Sheet = None,
+    encoding: Encoding = None,
+    decimal: Decimal = None,
+    method: Annotated[str | None, _text("split (default), or paper for the published algorithm.", "NAME")] = None,
     max_concepts: Annotated[int | None, Option(help="Discover at most this many. Default: all; 10 for paper.")] = None,
-    seed: Annotated[int, Option(help="Draws the task's examples, and governs the run.")] = 0,
-    device: Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
-    backend: Annotated[str, Option(help="auto, native, triton, cuml or torch.")] = "auto",
-    backbone: Annotated[str | None, Option(help="mlp, cnn or paper-cnn. Default: by method.")] = None,
+    backbone: Annotated[str | None, _text("mlp, cnn, paper-cnn, a timm model or a text encoder.", "NAME")] = None,
+    fine_tune: Annotated[bool | None, Option("--fine-tune", help="Train a pretrained backbone first.")] = None,
+    initial: Annotated[Path | None, Option(help="A trained CEM to excavate: a run folder or a checkpoint.")] = None,
+    activation: Annotated[str | None, _text("That checkpoint's. Default: leakyrelu.", "NAME")] = None,
+    seed: Annotated[int | None, Option(help="Governs the split and the run. Default: 0.")] = None,
+    device: Device = None,
+    backend: Annotated[str | None, _text("auto (default), native, triton, cuml or torch.", "NAME")] = None,
     compile: Annotated[bool | None, Option(help="Force torch.compile on or off. Default: long runs on CUDA.")] = None,
     epochs: Annotated[int | None, Option(help="Epochs in each training. Default: by method.")] = None,
     settings: Annotated[
         list[str] | None, Option("--set", metavar="NAME=VALUE", help="Any other setting of the method; repeatable.")
     ] = None,
+    config: Annotated[Path | None, Option(help="A TOML file of these options. Flags win over it.")] = None,
     out: Annotated[Path | None, Option(help="The run folder. Default: a new one under runs/.")] = None,
+    resume: Annotated[bool, Option("--resume", help="Go on with the run in --out that was cut short.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier run in --out.")] = False,
 ) -> None:
     """Train a Concept Embedding Model, discover the concepts that it was not given, and retrain."""
-    if context.invoked_subcommand:
-        return
-    overrides: dict[str, Any] = dict(map(_parse_setting, settings or [])) | (
-        {} if epochs is None else {"epochs": epochs}
-    )
-    taken = overrides.keys() & {"method", "max_concepts", "device", "seed", "backbone", "backend", "compile", "initial"}
-    if taken:
-        raise InputError(f"{min(taken)} is not set through --set. See --help.")
+    from ..runs.options import checked, combined, read_options
 
-    from ..runs.builtin import run_task
-    from ..runs.excavator import Excavator
+    flags = {name: value for name, value in context.params.items() if name not in ("config", "resume", "overwrite")}
+    given = checked(flags | {"settings": dict(map(_parse_setting, settings or [])) or None}, Path())
+    if context.invoked_subcommand:
+        if given or config or resume or overwrite:
+            raise InputError(f"Put the options of {context.invoked_subcommand} after its name.")
+        return
+    options = combined(read_options(config) if config else {}, given)
+
+    from ..runs.job import run_job
     from .summary import print_summary
 
-    model = Excavator(
-        method, max_concepts, device, seed, backbone=backbone, backend=backend, compile=compile, **overrides
+    print_summary(*run_job(options, resume=resume, overwrite=overwrite))
+
+
+@app.command()
+def predict(
+    run: Run,
+    table: Annotated[Path, Option(help="The new rows. Concept cells that are filled in act as interventions.")],
+    column: Annotated[str | None, _text("The images or texts, if not where the run had them.")] = None,
+    interventions: Annotated[bool, Option(help="Whether to use the concept cells.")] = True,
+    sheet: Sheet = None,
+    encoding: Encoding = None,
+    decimal: Decimal = None,
+    device: Device = None,
+) -> None:
+    """Print each row's class, concept probabilities and concept contributions as CSV."""
+    from .saved import print_predictions
+
+    print_predictions(
+        run, table, device, column=column, intervene=interventions, decimal=decimal, sheet=sheet, encoding=encoding
     )
-    print_summary(*run_task(model, task, data, out, overwrite))
+
+
+@app.command()
+def export(
+    run: Run, table: Annotated[Path | None, Option(help="Where the run's table is now, if it has moved.")] = None
+) -> None:
+    """Print the run's table as CSV, with the discovered labels beside each row."""
+    from .saved import print_labels
+
+    print_labels(run, table)
+
+
+@app.command()
+def review(
+    run: Run,
+    file: Annotated[Path | None, Argument(metavar="[FILE]", help="The review. Default: RUN/review.json.")] = None,
+    suggest: Annotated[Path | None, Option(help="A word list, one to a line, to suggest names from.")] = None,
+    suggest_with: Annotated[str | None, _text("The Hugging Face model that suggests.", "NAME")] = None,
+    out: Annotated[Path | None, Option(help="The reviewed run. Default: a new folder, RUN-reviewed.")] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the run in --out, or RUN itself.")] = False,
+    device: Device = None,
+) -> None:
+    """Name, merge or drop discovered concepts, and refit."""
+    from .saved import review_run
+
+    review_run(run, file, suggest, suggest_with, out, overwrite, device)
 
 
 @app.command()

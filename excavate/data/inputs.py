@@ -62,6 +62,11 @@ def read_states(values: Any, name: str, rows: int, columns: int | None = None) -
     return states
 
 
+def held_out_count(rows: int) -> int:
+    """A fifth of few rows, and a tenth of many."""
+    return min(rows // 5, max(rows // 10, 400))
+
+
 def column_names(values: Any, given: Sequence[str] | None, count: int, prefix: str) -> list[str]:
     """The names given, else a data frame's own, else numbered ones."""
     names = getattr(values, "columns", None) if given is None else given

@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -13,10 +14,10 @@ from .mnist import read_mnist
 
 @dataclass(frozen=True)
 class Split:
-    x: np.ndarray
+    x: Any  # an array, a data frame, paths or texts
     y: np.ndarray
     concepts: np.ndarray
-    bank: np.ndarray
+    bank: np.ndarray | None
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,9 @@ class Task:
     test: Split
     concept_names: list[str]
     bank_names: list[str]
+    held_out: np.ndarray | None = None  # which training rows confirm discoveries, where there is no validation split
+    source: dict[str, Any] | None = None  # how a table was read, for reading more like it
+    notes: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -18,3 +18,4 @@ class Discovery:
     labels: Any  # [N, discovered]: 1, 0, or NaN for unsure
     origins: list[Origin]  # one for each column
     unexplained: float | None = None  # nats per row that the task label still costs, given all concept states
+    why_none: str | None = None  # if nothing was found

@@ -17,6 +17,7 @@ from .sets import EmbeddingSet
 from .settings import SplitSettings
 from .views import compact
 
+EXPLAINED = 0.1  # nats per row; less than this left in the task labels is mostly the model's own errors
 _SEARCH_ROWS = 12_000
 
 
@@ -48,7 +49,24 @@ def split_concepts(
         cells = cells_of([*known, *(p.labels for p in partitions)], evidence.y)
         unexplained = float(row_costs(cells, evidence.y).mean())
     labels, origins = _distinct_concepts(partitions + extras, evidence, settings, max_concepts)
-    return Discovery(labels, origins, unexplained)
+    return Discovery(labels, origins, unexplained, None if origins else _why_none(search, unexplained))
+
+
+def _why_none(search: Search, unexplained: float | None) -> str:
+    rows, candidates = len(search.trusted), sum(map(len, search.options.values()))
+    if rows < 3 * search.settings.min_set_size:
+        return f"{rows} rows are too few: a set needs {search.settings.min_set_size} to be split, and more to be sure."
+    if unexplained is not None and unexplained < EXPLAINED:
+        return "The provided concepts already explain the label, and no other clusters stand plainly apart."
+    if candidates:
+        return (
+            f"{candidates} clusterings were tighter than noise, but none was new and either helped to predict the "
+            "label on held-out rows or stood plainly apart."
+        )
+    return (
+        "No clustering was tighter than noise, came back on other rows, and helped to predict the label. More rows "
+        "or a stronger backbone may change that."
+    )
 
 
 def _extended(partition: Partition, sample: Evidence, evidence: Evidence) -> Partition:

@@ -5,14 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from excavate_cem import CEMOutput, run_cem
 from excavate_kernels import agreement_matrix
 
-from ..runs.fitted import Concept, Fitted
-from .bank import RECOVERED_MCC, Bank
+from ..runs.fitted import Fitted, Rows, set_of
+from .bank import RECOVERED_MCC
+from .effects import classes_from_states
 
-_ACCURACIES = ("initial", "final", "intervened_discovered", "intervened_recovered", "intervened_all")
+_ACCURACIES = ("initial", "final", "states_only", "intervened_discovered", "intervened_recovered", "intervened_all")
 _SCORES = ("match", "match_mcc", "test_mcc", "test_auc", "test_auc_within_parent")
+_RECORDED = ("task", "method", "seed", "backend", "device", "max_concepts", "duplicates_rejected", "stages", "seconds")
+_CLASS_MCC = 0.8
+_CURVE_POINTS, _CURVE_ROWS = 8, 10_000
 
 
 def auc(scores: Tensor, truth: Tensor) -> float | None:
@@ -24,83 +27,121 @@ def auc(scores: Tensor, truth: Tensor) -> float | None:
     return int(below.sum()) / (2 * len(on) * len(off))
 
 
-def blank_metrics(fitted: Fitted) -> dict[str, Any]:
+def _mirrored_classes(fitted: Fitted, logits: Tensor) -> list[Any]:
+    """For each discovered concept, the class that it merely repeats, on all rows or within its set."""
+    y, labels, found = fitted.train.y, fitted.labels, fitted.concepts[fitted.n_provided :]
+    if not found:
+        return []
+    inside = torch.stack([set_of(concept, fitted.concepts, fitted.train.states, logits) for concept in found], 1)
+    rows = torch.randperm(len(y), generator=torch.Generator())[:20_000]
+    both = torch.cat([labels[rows], labels.where(inside, torch.nan)[rows]], 1)
+    mccs = agreement_matrix(both, y[rows, None] == torch.arange(len(fitted.classes.values)))
+    best = mccs.view(2, len(found), -1).amax(0).max(1)
+    names = fitted.classes.values.tolist()
+    return [names[j] if mcc >= _CLASS_MCC else None for mcc, j in zip(best.values, best.indices, strict=True)]
+
+
+def blank_metrics(fitted: Fitted, train_logits: Tensor | None = None) -> dict[str, Any]:
     """What is known before any evaluation, with ``None`` for the rest."""
+    logits = fitted.run(fitted.train.latent).concept_logits if train_logits is None else train_logits
     described = ("name", "parent", "parent_on", "size", "stability")
-    return {key: value for key, value in fitted.record.items() if key != "settings"} | {
+    found = fitted.concepts[fitted.n_provided :]
+    return {key: fitted.record.get(key) for key in _RECORDED} | {
+        "nothing_found": None if found else fitted.record["why_none"],
         "bank_size": None,
         "bank_recovered": None,
         "matched_on": None,
         "mean_test_auc": None,
+        "test_rows": None,
         "task_accuracy": dict.fromkeys(_ACCURACIES),
+        "intervention_curves": {},
         "provided": [{"name": c.name, "test_auc": None} for c in fitted.concepts if c.provided],
         "discovered": [
-            {key: getattr(c, key) for key in described} | dict.fromkeys(_SCORES)
-            for c in fitted.concepts
-            if not c.provided
+            {key: getattr(c, key) for key in described} | {"same_as_class": mirrored} | dict.fromkeys(_SCORES)
+            for c, mirrored in zip(found, _mirrored_classes(fitted, logits), strict=True)
         ],
     }
 
 
-@torch.no_grad()
-def evaluate(fitted: Fitted, x: Tensor, y: Tensor, provided: Tensor, bank: Bank | None) -> dict[str, Any]:
-    output = run_cem(fitted.final, x)
-    logits, provided = output.concept_logits.cpu(), provided.cpu()
+def share_right(predicted: Tensor, y: Tensor) -> float:
+    return int((predicted.cpu() == y).sum()) / len(y)
 
-    def accuracy(of: CEMOutput) -> float:
-        return int((of.task_logits.argmax(1).cpu() == y).sum()) / len(y)
 
-    def intervened(*states: Tensor) -> float:
-        if not fitted.concepts:
-            return accuracy(output)
-        return accuracy(fitted.final.from_latent(output.latent, torch.cat(states, 1).to(fitted.final.device)))
+def _accuracy(fitted: Fitted, rows: Rows, states: Tensor | None) -> float:
+    return share_right(fitted.run(rows.latent, states).task_logits.argmax(1), rows.y)
 
-    metrics = blank_metrics(fitted)
-    metrics["task_accuracy"] |= {"initial": accuracy(run_cem(fitted.initial, x)), "final": accuracy(output)}
-    for entry, scores, truth in zip(metrics["provided"], logits.T, provided.T, strict=False):
-        entry["test_auc"] = auc(scores, truth)
-    if bank is None:
-        return metrics
 
-    bank = bank.informative(provided)
-    found = logits[:, fitted.n_provided : len(fitted.concepts)]
-    truth, recovered = (torch.full_like(found, torch.nan), torch.zeros(found.shape[1], dtype=torch.bool, device="cpu"))
+def _curve(fitted: Fitted, rows: Rows, truth: Tensor) -> list[list[float]]:
+    """Accuracy against how many of the concepts with a known ``truth`` are corrected, in random order."""
+    columns = (~truth.isnan()).any(0).nonzero()[:, 0]
+    chosen = torch.randperm(len(truth))[:_CURVE_ROWS]
+    rows, truth = Rows(rows.latent[chosen], rows.y[chosen], truth[chosen]), truth[chosen]
+    # Each row has its own order, so one pass averages over many.
+    turns = torch.full_like(truth, torch.inf).index_copy_(
+        1, columns, torch.rand(len(truth), len(columns)).argsort(1).float()
+    )
+    counts = torch.linspace(0, len(columns), _CURVE_POINTS).round().unique().long().tolist()
+    return [[count, _accuracy(fitted, rows, truth.where(turns < count, torch.nan))] for count in counts]
+
+
+def evaluate(fitted: Fitted) -> dict[str, Any]:
+    assert fitted.test is not None
+    rows, P = fitted.test.rows, fitted.n_provided
+    output, train_logits = fitted.run(rows.latent), fitted.run(fitted.train.latent).concept_logits
+    logits, provided = output.concept_logits, rows.states
+    metrics = blank_metrics(fitted, train_logits)
+    metrics["test_rows"] = len(rows.y)
+    accuracy = metrics["task_accuracy"]
+    accuracy |= {"initial": fitted.test.initial_accuracy, "final": share_right(output.task_logits.argmax(1), rows.y)}
+    if fitted.concepts:
+        guesses = classes_from_states(train_logits >= 0, fitted.train.y, fitted.final.n_classes, logits >= 0)
+        accuracy["states_only"] = share_right(guesses, rows.y)
+    for entry, scores, known in zip(metrics["provided"], logits.T, provided.T, strict=False):
+        entry["test_auc"] = auc(scores, known)
+
+    unknown = torch.full_like(logits, torch.nan)
+    truths = {"provided": torch.cat([provided, unknown[:, P:]], 1)}
+    if fitted.test.bank is not None:
+        matched, recovered = _match_bank(fitted, metrics, train_logits, logits)
+        truths["discovered"] = torch.cat([unknown[:, :P], matched], 1)
+        truths["all"] = torch.cat([provided, matched], 1)
+        sure = torch.cat([unknown[:, :P], matched.where(recovered, torch.nan)], 1)
+        for name, states in (("discovered", truths["discovered"]), ("recovered", sure), ("all", truths["all"])):
+            accuracy[f"intervened_{name}"] = _accuracy(fitted, rows, states)
+    if truths["provided"].isnan().all() or truths.get("discovered", unknown).isnan().all():
+        truths.pop("all", None)
+    metrics["intervention_curves"] = {
+        name: _curve(fitted, rows, truth) for name, truth in truths.items() if not truth.isnan().all()
+    }
+    return metrics
+
+
+def _match_bank(fitted: Fitted, metrics: dict[str, Any], train_logits: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Fill in each discovered concept's match. Returns the matches' true states, and which count as recovered."""
+    assert fitted.test is not None
+    assert fitted.test.bank is not None
+    provided, P = fitted.test.rows.states, fitted.n_provided
+    bank, found = fitted.test.bank.informative(provided), logits[:, P:]
     metrics |= {
         "bank_size": len(bank.names),
         "bank_recovered": 0,
         "matched_on": "test" if bank.train is None else "train",
     }
-    if bank.names and found.shape[1]:
-        mccs, columns = bank.match(fitted.predictions, found >= 0)
-        truth, recovered = bank.test[:, columns], mccs >= RECOVERED_MCC
-        test_mccs = agreement_matrix(found >= 0, truth).diagonal()
-        for j, entry in enumerate(metrics["discovered"]):
-            within = _parent_rows(fitted.concepts, fitted.concepts[fitted.n_provided + j], logits, provided)
-            entry |= {
-                "match": bank.names[int(columns[j])],
-                "match_mcc": float(mccs[j]),
-                "test_mcc": float(test_mccs[j]),
-                "test_auc": auc(found[:, j], truth[:, j]),
-                "test_auc_within_parent": auc(found[within, j], truth[within, j]),
-            }
-        aucs = [entry["test_auc"] for entry in metrics["discovered"] if entry["test_auc"] is not None]
-        metrics["bank_recovered"] = len(columns[recovered].unique())
-        metrics["mean_test_auc"] = sum(aucs) / len(aucs) if aucs else None
-    untouched = torch.full_like(provided, torch.nan)
-    metrics["task_accuracy"] |= {
-        "intervened_discovered": intervened(untouched, truth),
-        "intervened_recovered": intervened(untouched, truth.where(recovered, torch.nan)),
-        "intervened_all": intervened(provided, truth),
-    }
-    return metrics
-
-
-def _parent_rows(concepts: list[Concept], child: Concept, logits: Tensor, provided: Tensor) -> Tensor:
-    """The rows on the child's side of its parent: by the truth where that is known, else as predicted."""
-    if child.parent is None:
-        return torch.ones_like(logits[:, 0], dtype=torch.bool)
-    column = [concept.name for concept in concepts].index(child.parent)
-    on = logits[:, column] >= 0
-    if column < provided.shape[1]:
-        on = torch.where(provided[:, column].isnan(), on, provided[:, column] == 1)
-    return on if child.parent_on else ~on
+    if not bank.names or not found.shape[1]:
+        return torch.full_like(found, torch.nan), torch.zeros(found.shape[1], dtype=torch.bool)
+    mccs, columns = bank.match(train_logits[:, P:] >= 0, found >= 0)
+    truth, recovered = bank.test[:, columns], mccs >= RECOVERED_MCC
+    test_mccs = agreement_matrix(found >= 0, truth).diagonal()
+    for j, entry in enumerate(metrics["discovered"]):
+        within = set_of(fitted.concepts[P + j], fitted.concepts, provided, logits)
+        entry |= {
+            "match": bank.names[int(columns[j])],
+            "match_mcc": float(mccs[j]),
+            "test_mcc": float(test_mccs[j]),
+            "test_auc": auc(found[:, j], truth[:, j]),
+            "test_auc_within_parent": auc(found[within, j], truth[within, j]),
+        }
+    aucs = [entry["test_auc"] for entry in metrics["discovered"] if entry["test_auc"] is not None]
+    metrics["bank_recovered"] = len(columns[recovered].unique())
+    metrics["mean_test_auc"] = sum(aucs) / len(aucs) if aucs else None
+    return truth, recovered

@@ -3,41 +3,117 @@
 from typing import Any
 
 import jinja2
+import torch
+from markupsafe import Markup, escape
 
 from ..evaluation.bank import RECOVERED_MCC
-from ..evaluation.metrics import blank_metrics
-from ..runs.fitted import Fitted
-from .prototypes import as_pictures, as_table
-from .wording import ACCURACY_TITLES, describe_origin, nothing_found
+from ..evaluation.effects import class_effects, contributions
+from ..runs.fitted import Concept, Fitted, set_of
+from ..runs.review import run_mark
+from . import charts
+from .wording import accuracies, describe_origin
+
+_EFFECT_ROWS, _EFFECTS_SHOWN, _REASONS_SHOWN = 500, 6, 6
 
 
-def render_report(fitted: Fitted) -> str:
-    metrics = fitted.metrics or blank_metrics(fitted)
-    examples = (
-        fitted.examples.split([len(concept.prototypes) for concept in fitted.concepts]) if fitted.concepts else ()
-    )
-    scores = metrics["provided"] + metrics["discovered"]
-    cards: list[dict[str, Any]] = [
-        {
+def _percent(share: float, digits: int = 0) -> str:
+    return f"{100 * share:.{digits}f}\N{NO-BREAK SPACE}%"
+
+
+def _marked(text: str, words: list[str]) -> Markup:
+    """The escaped text, with the telling words highlighted."""
+    from ..encoders.texts import WORD
+
+    parts, done = [], 0
+    for word in WORD.finditer(text):
+        if word[0].lower() in words:
+            parts += [escape(text[done : word.start()]), Markup("<mark>%s</mark>") % word[0]]
+            done = word.end()
+    return Markup().join([*parts, escape(text[done:])])
+
+
+def _cards(fitted: Fitted, metrics: dict[str, Any]) -> list[dict[str, Any]]:
+    train, classes = fitted.train, fitted.classes.values.tolist()
+    rows = torch.randperm(len(train.y), generator=torch.Generator())[: 20 * _EFFECT_ROWS]
+    logits = fitted.run(train.latent[rows]).concept_logits
+    used = {concept.view for concept in fitted.concepts}
+    maps = [charts.map_points(view.vectors) if number in used else [] for number, view in enumerate(fitted.views)]
+    cards = []
+    for column, (concept, scores) in enumerate(
+        zip(fitted.concepts, metrics["provided"] + metrics["discovered"], strict=True)
+    ):
+        inside = rows[set_of(concept, fitted.concepts, train.states[rows], logits)]
+        effects = class_effects(fitted.final, train.latent[(inside if len(inside) else rows)[:_EFFECT_ROWS]], column)
+        everything = charts.bars(classes, effects, len(classes), 1.0)
+        largest = charts.bars(classes, effects, _EFFECTS_SHOWN, 1.0)
+        card = {
+            "column": column,
             "concept": concept,
             "origin": describe_origin(concept.parent, concept.parent_on),
-            "scores": scored,
-            "pictures": as_pictures(rows) if rows.ndim == 4 and len(rows) else None,
-            "table": as_table(rows, fitted.feature_means, fitted.feature_spreads)
-            if rows.ndim != 4 and len(rows)
-            else None,
+            "scores": scores,
+            "prototypes": {row: fitted.exhibits[row] for row in concept.prototypes},
+            "near_misses": {row: fitted.exhibits[row] for row in concept.near_misses},
+            "signs": [sign.name for sign in concept.signs],
+            "effects": largest,
+            "other_effects": [bar for bar in everything if bar not in largest],
         }
-        for concept, rows, scored in zip(fitted.concepts, examples, scores, strict=True)
+        if concept.view is not None:
+            on = train.states[fitted.views[concept.view].rows, column] == 1
+            card["map"] = charts.dots(maps[concept.view], ~on), charts.dots(maps[concept.view], on)
+        cards.append(card)
+    return cards
+
+
+def _hierarchy(concepts: list[Concept], parent: str | None = None) -> list[dict[str, Any]]:
+    children = [(column, concept) for column, concept in enumerate(concepts) if concept.parent == parent]
+    return [
+        {"column": column, "concept": concept, "children": _hierarchy(concepts, concept.name)}
+        for column, concept in sorted(children, key=lambda child: not child[1].parent_on)
     ]
+
+
+def _explanations(fitted: Fitted) -> list[dict[str, Any]]:
+    rows, classes = list(fitted.explained), fitted.classes.values.tolist()
+    if not fitted.concepts:
+        return []
+    latent = fitted.shown.latent[rows]
+    output, shares = fitted.run(latent), contributions(fitted.final, latent)
+    best, explanations = output.task_logits.softmax(1).max(1), []
+    for i, (row, truth) in enumerate(zip(rows, fitted.shown.y[rows].tolist(), strict=True)):
+        on = (output.concept_logits[i] >= 0).tolist()
+        # Flipping on any one of many absent concepts misleads the model, so those that are present come first.
+        ranked = sorted(range(len(on)), key=lambda c: (not on[c], -abs(float(shares[i, c]))))[:_REASONS_SHOWN]
+        names = [f"{fitted.concepts[c].name}: {'on' if on[c] else 'off'}" for c in ranked]
+        bars = charts.bars(names, shares[i, ranked], _REASONS_SHOWN)
+        explanations.append(
+            {
+                "example": {row: fitted.explained[row]},
+                "signs": list(dict.fromkeys(s.name for c in ranked for s in fitted.concepts[c].signs[:2]))[:6],
+                "predicted": classes[int(best.indices[i])],
+                "probability": float(best.values[i]),
+                "right": truth == best.indices[i],
+                "truth": classes[truth] if truth >= 0 else "one that training did not have",
+                "reasons": sorted(bars, key=lambda bar: bar["name"].endswith("off")),
+            }
+        )
+    return explanations
+
+
+def render_report(fitted: Fitted, metrics: dict[str, Any]) -> str:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "templates"), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
+    templates.filters.update(marked=_marked, percent=_percent)
+    cards, curves = _cards(fitted, metrics), metrics["intervention_curves"]
     return templates.get_template("report.html").render(
         metrics=metrics,
-        accuracies=[(title, metrics["task_accuracy"][key]) for key, title in ACCURACY_TITLES.items()],
+        accuracies=accuracies(metrics),
         provided=cards[: fitted.n_provided],
         discovered=cards[fitted.n_provided :],
+        hierarchy=_hierarchy(fitted.concepts),
+        curves=charts.curves(curves) if curves else None,
+        explanations=_explanations(fitted),
         rows=len(fitted.labels),
         recovered_mcc=RECOVERED_MCC,
-        nothing_found=nothing_found(metrics),
+        run_mark=run_mark(fitted),
     )

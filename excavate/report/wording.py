@@ -2,23 +2,21 @@
 
 from typing import Any
 
-ACCURACY_TITLES = {
+_ACCURACY_TITLES = {
     "initial": "first model",
     "final": "final model",
+    "states_only": "from the concepts' on/off states alone",
     "intervened_discovered": "discovered concepts corrected",
     "intervened_all": "all concepts corrected",
 }
+
+
+def accuracies(metrics: dict[str, Any]) -> list[tuple[str, float]]:
+    scores = metrics["task_accuracy"]
+    return [(title, scores[key]) for key, title in _ACCURACY_TITLES.items() if scores[key] is not None]
 
 
 def describe_origin(parent: str | None, parent_on: bool | None) -> str:
     if parent is None:
         return "all rows"
     return parent if parent_on else f"not ({parent})"
-
-
-def nothing_found(metrics: dict[str, Any]) -> str:
-    if metrics["max_concepts"] == 0:
-        return "No concepts were asked for."
-    if metrics["method"] == "paper":
-        return "No new concepts: every set was too small, or gave only duplicates."
-    return "No new concepts: no clusters beat noise, recurred, and either helped the task or stood clearly apart."

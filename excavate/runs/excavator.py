@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -16,19 +17,27 @@ from excavate_cem import CEM, CEMOutput, run_cem
 from excavate_kernels import select_backend, use_backend
 from excavate_kernels.arrays import like
 
-from ..data.inputs import Classes, column_names, read_features, read_states, unpack
+from ..data.inputs import Classes, column_names, read_states, unpack
 from ..discovery.settings import PaperSettings, SplitSettings, checked_limit, configured
+from ..encoders.choice import choose_encoder
+from ..encoders.pretrained import Pretrained
 from ..errors import InputError, as_input_error
 from ..evaluation.bank import Bank
-from ..evaluation.metrics import blank_metrics, evaluate
+from ..evaluation.effects import contributions
+from ..evaluation.metrics import blank_metrics, evaluate, share_right
 from ..report.page import render_report
 from ..seeding import checked_seed, seeded
 from .devices import choose_device
-from .fitted import Concept, Fitted, summarise
-from .folder import read_run, write_run
-from .preparation import checked_initial, default_backbone, read_like, takes_integers, training_data
+from .files import write_whole
+from .fitted import Concept, Fitted, Rows, Test
+from .initial import check_sizes, open_initial, placed_initial
+from .journal import Journal, digest
+from .preparation import fine_tune, labelled_rows, training_data
 from .progress import Progress
+from .review import reviewed
 from .stages import excavate_as_published, excavate_by_splitting
+from .storage import read_run, write_run
+from .summary import explained_rows, summarise
 from .training import PAPER_TRAINING, Training, TrainingSettings, fill_slots
 
 _DEFAULTS = {"split": (SplitSettings(), TrainingSettings()), "paper": (PaperSettings(), PAPER_TRAINING)}
@@ -42,9 +51,11 @@ class Excavator:
         max_concepts: Discover at most this many. By default all that are found, or 10 for ``"paper"``.
         device: ``"auto"``, ``"cpu"``, ``"cuda"`` or ``"cuda:N"``.
         seed: The same seed gives the same result on the same CPU with the same number of threads.
-        backbone: ``"mlp"``, ``"cnn"``, ``"paper-cnn"``, or a module that gives ``[N, features]`` (it
-            is copied, not changed). By default it follows the shape of ``X``.
-        initial: A trained CEM to excavate, in place of the first training.
+        backbone: ``"mlp"``, ``"cnn"``, ``"paper-cnn"``, the name of a timm model or a Hugging Face text
+            encoder, or a module that gives ``[N, features]`` (it is copied, not changed). By default it follows ``X``.
+        fine_tune: Train a pretrained backbone before its features are taken. Otherwise it is frozen.
+        initial: A trained CEM to excavate, in place of the first training: a ``CEM``, a run folder, or a
+            checkpoint that ``excavate_cem.import_cem`` reads.
         backend: Force the kernels onto ``"native"``, ``"triton"``, ``"cuml"`` or ``"torch"``.
         compile: Force ``torch.compile`` on or off. By default it is on for long runs on CUDA.
         progress: Show progress bars on standard error.
@@ -59,7 +70,8 @@ class Excavator:
         seed: int = 0,
         *,
         backbone: str | nn.Module | None = None,
-        initial: CEM | None = None,
+        fine_tune: bool = False,
+        initial: CEM | str | Path | None = None,
         backend: str | None = None,
         compile: bool | None = None,
         progress: bool = True,
@@ -69,13 +81,13 @@ class Excavator:
             raise InputError(f"Unknown method {method!r}. Choose {' or '.join(_DEFAULTS)}.")
         if not isinstance(backbone, str | nn.Module | None):
             raise InputError(f"backbone must be a name or an nn.Module, got {type(backbone).__name__}.")
-        if not isinstance(initial, CEM | None):
-            raise InputError(f"initial must be an excavate_cem.CEM, got {type(initial).__name__}.")
+        if not isinstance(initial, CEM | str | Path | None):
+            raise InputError(f"initial must be an excavate_cem.CEM or a path, got {type(initial).__name__}.")
         if initial is not None and backbone is not None:
             raise InputError("Pass initial or backbone, not both: the initial model brings its own backbone.")
         self.method, self.max_concepts, self.seed = method, checked_limit(max_concepts), checked_seed(seed)
         self.backbone, self.initial, self.backend = backbone, initial, backend
-        self.compile, self.progress = compile, progress
+        self.fine_tune, self.compile, self.progress = fine_tune, compile, progress
         self.discovery_settings, self.training_settings = configured(_DEFAULTS[method], settings)
         with as_input_error(), use_backend(backend):
             self.device = choose_device(device)
@@ -90,50 +102,80 @@ class Excavator:
         *,
         concept_names: Sequence[str] | None = None,
         validation: Any = None,
+        held_out: Any = None,
+        checkpoints: str | Path | None = None,
     ) -> Excavator:
         """Excavate.
 
         Args:
-            X: ``[N, D]``, images ``[N, channels, H, W]``, or a Dataset of ``x``, ``(x, y)`` or ``(x, y, concepts)``.
+            X: ``[N, D]``, images ``[N, channels, H, W]``, a data frame, a list of texts or of image paths,
+                or a Dataset of ``x``, ``(x, y)`` or ``(x, y, concepts)``.
             y: Class labels, numbers or text.
             concepts: ``[N, C]`` of 1, 0, or NaN for unknown.
             validation: ``(X, y)`` or ``(X, y, concepts)`` of rows that are never trained on. They confirm
                 what ``"split"`` finds and stop ``"paper"`` early. By default some of ``X`` is held out.
+            held_out: Marks ``[N]`` which rows of ``X`` those are, for instance to keep related rows together.
+            checkpoints: A folder that keeps each finished stage. The same call then goes on from there.
         """
         start = time.perf_counter()
         X, y, concepts = unpack(X, y, concepts)
-        backbone = self.backbone if self.initial is None else self.initial.backbone
-        x = read_features(X, keep_integers=takes_integers(backbone))
-        backbone = default_backbone(x, self.method) if backbone is None else backbone
-        classes = Classes.of(y, len(x))
-        states = read_states(concepts, "concepts", len(x), self.initial.n_concepts if self.initial else None)
+        initial, encoder = open_initial(self.initial, self.device)
+        backbone = self.backbone if initial is None else initial.backbone
+        if encoder is None:
+            encoder, backbone = choose_encoder(X, backbone, self.method, self.device)
+        assert backbone is not None
+        if self.fine_tune and (initial is not None or not isinstance(encoder, Pretrained)):
+            raise InputError("fine_tune applies to a timm or Hugging Face backbone. All others are always trained.")
+        rows = encoder.read(X, "X")
+        classes = Classes.of(y, len(rows))
+        states = read_states(
+            concepts, "concepts", len(rows), initial.n_concepts if initial and concepts is None else None
+        )
         names = column_names(concepts, concept_names, states.shape[1], "concept")
         if self.method == "paper" and not names:
             raise InputError("The paper's method splits provided concepts. Pass some, or use method='split'.")
 
-        progress = Progress(self.progress)
-        with seeded(self.seed, self.device), use_backend(self.backend):
-            data = training_data(x, classes.encode(y, len(x)), states, classes, validation, backbone, self.device)
-            initial = checked_initial(self.initial, data) if self.initial else None
-            if self.method == "paper" and initial is not None:
-                # The paper retrains from scratch, which only a built-in backbone can be made to do.
-                backbone = getattr(backbone, "builtin_name", backbone)
-            progress.console.print(f"Excavating on {self.device}, with the {self.backend_name} back end")
-            training = Training(data, backbone, self.training_settings, self.compile, progress)
-            excavate = excavate_as_published if self.method == "paper" else excavate_by_splitting
-            result = excavate(training, self.discovery_settings, self.max_concepts, initial)
         record = {
             "method": self.method,
             "seed": self.seed,
             "backend": self.backend_name,
             "device": str(self.device),
             "max_concepts": self.max_concepts,
+            "fine_tune": self.fine_tune,
             "settings": asdict(self.discovery_settings) | asdict(self.training_settings),
-            "duplicates_rejected": result.rejected,
-            "stages": [{"stage": title, "seconds": round(seconds, 3)} for title, seconds in progress.stages],
         }
-        self._result = summarise(result, data.x[: len(x)], classes, names, record)
-        record["seconds"] = round(time.perf_counter() - start, 3)
+        progress = Progress(self.progress)
+        with seeded(self.seed, self.device), use_backend(self.backend):
+            given = labelled_rows(encoder, rows, classes.encode(y, len(rows)), states, classes, validation, held_out)
+            if initial is not None:
+                check_sizes(initial, given)
+            journal = Journal(progress, self.device)
+            if checkpoints is not None:
+                source = initial or backbone
+                weights = source.state_dict().values() if isinstance(source, nn.Module) else [source]
+                job = {
+                    "data": digest(encoder.identity(given.rows), given.y, given.concepts, given.held_out),
+                    "settings": digest(record, encoder.describe() if encoder.slow else None, *weights),
+                }
+                journal = Journal(progress, self.device, Path(checkpoints), job)
+            progress.console.print(f"Excavating on {self.device}, with the {self.backend_name} back end")
+            if self.fine_tune and isinstance(encoder, Pretrained):
+                fine_tune(encoder, given, self.training_settings.fine_tuning_epochs, journal)
+            data = training_data(encoder, given, journal)
+            initial = initial and placed_initial(initial, data)
+            if self.method == "paper" and initial is not None:
+                # The paper retrains from scratch, which only a built-in backbone can be made to do.
+                backbone = getattr(backbone, "builtin_name", backbone)
+            training = Training(data, backbone, self.training_settings, self.compile, journal)
+            excavate = excavate_as_published if self.method == "paper" else excavate_by_splitting
+            result = excavate(training, self.discovery_settings, self.max_concepts, initial)
+            self._result = summarise(result, encoder, given.rows, data, classes, names, record)
+        record |= {
+            "duplicates_rejected": result.rejected,
+            "why_none": "None were asked for." if self.max_concepts == 0 else result.why_none,
+            "stages": [{"stage": title, "seconds": round(seconds, 3)} for title, seconds in progress.stages],
+            "seconds": round(time.perf_counter() - start, 3),
+        }
         return self
 
     @property
@@ -153,6 +195,11 @@ class Excavator:
         return self._fitted.labels.numpy()
 
     @property
+    def record_(self) -> dict[str, Any]:
+        """How the run was made: its settings, back end and timings. It is saved with the run."""
+        return self._fitted.record
+
+    @property
     def classes_(self) -> np.ndarray:
         return self._fitted.classes.values
 
@@ -161,13 +208,11 @@ class Excavator:
         """The final model, a plain ``nn.Module``."""
         return self._fitted.final
 
-    def _read(self, X: Any) -> Tensor:
-        return read_like(X, self._fitted.feature_means.shape, self.model_.backbone)
-
-    def _run(self, X: Any, interventions: Any = None) -> CEMOutput:
-        x = self._read(unpack(X)[0])
-        states = read_states(interventions, "interventions", len(x), len(self.concepts_))
-        return run_cem(self.model_, x, fill_slots(states, self.model_))
+    def _run(self, X: Any, interventions: Any = None) -> tuple[CEMOutput, Tensor]:
+        encoder = self._fitted.encoder
+        rows = encoder.read(unpack(X)[0], "X")
+        states = fill_slots(read_states(interventions, "interventions", len(rows), len(self.concepts_)), self.model_)
+        return run_cem(self.model_, encoder.encode(rows), states), states
 
     def predict(self, X: Any, interventions: Any = None) -> Any:
         """Class labels, of the same kind as ``y`` was.
@@ -176,15 +221,20 @@ class Excavator:
             interventions: Shaped like ``predict_concepts(X)``: 1 or 0 sets a concept, NaN leaves it alone.
         """
         device = X.device if isinstance(X, Tensor) else torch.device("cpu")
-        return self._fitted.classes.decode(self._run(X, interventions).task_logits.argmax(1), device)
+        return self._fitted.classes.decode(self._run(X, interventions)[0].task_logits.argmax(1), device)
 
     def predict_proba(self, X: Any, interventions: Any = None) -> Any:
         """Class probabilities ``[N, classes]``, in the order of ``classes_``."""
-        return like(self._run(X, interventions).task_logits.softmax(1), X)
+        return like(self._run(X, interventions)[0].task_logits.softmax(1), X)
 
     def predict_concepts(self, X: Any) -> Any:
         """Concept probabilities ``[N, provided + discovered]``."""
-        return like(self._run(X).concept_logits[:, : len(self.concepts_)].sigmoid(), X)
+        return like(self._run(X)[0].concept_logits[:, : len(self.concepts_)].sigmoid(), X)
+
+    def contributions(self, X: Any, interventions: Any = None) -> Any:
+        """``[N, concepts]``: the predicted class's logit, less what it would be with that concept flipped."""
+        output, states = self._run(X, interventions)
+        return like(contributions(self.model_, output.latent, states)[:, : len(self.concepts_)], X)
 
     def evaluate(
         self,
@@ -205,47 +255,85 @@ class Excavator:
         """
         fitted = self._fitted
         X, y, concepts = unpack(X, y, concepts)
-        x = self._read(X)
-        truth = read_states(concepts, "concepts", len(x), fitted.n_provided)
+        rows = fitted.encoder.read(X, "X")
+        codes, truth = (
+            fitted.classes.encode(y, len(rows)),
+            read_states(concepts, "concepts", len(rows), fitted.n_provided),
+        )
         known = None
         if bank is not None:
-            values = read_states(bank, "bank", len(x))
+            values = read_states(bank, "bank", len(rows)).cpu()
             names = column_names(bank, bank_names, values.shape[1], "bank")
             on_train = (
                 None if train_bank is None else read_states(train_bank, "train_bank", len(fitted.labels), len(names))
             )
             known = Bank(names, values, on_train)
-        with use_backend(self.backend):
-            fitted.metrics = evaluate(fitted, x, fitted.classes.encode(y, len(x)), truth, known)
+        x = fitted.encoder.encode(rows)
+        before = share_right(run_cem(fitted.initial, x).task_logits.argmax(1), codes)
+        fitted.test = Test(Rows(run_cem(fitted.final, x).latent.cpu(), codes, truth.cpu()), known, before)
+        with seeded(self.seed, self.device), use_backend(self.backend):
+            fitted.metrics, fitted.explained = evaluate(fitted), explained_rows(fitted, rows, x)
         return fitted.metrics
 
+    def review(
+        self, rename: Mapping[str, str] | None = None, merge: Sequence[Sequence[str]] = (), drop: Sequence[str] = ()
+    ) -> Excavator:
+        """A copy with discovered concepts renamed, merged or dropped, all by their present names.
+
+        After a merge or a drop, the layers above the backbone are refitted, and scored on the last test rows.
+        """
+        result = copy.copy(self)
+        with seeded(self.seed, self.device), use_backend(self.backend):
+            fitted = result._result = reviewed(self._fitted, {} if rename is None else rename, merge, drop)
+        with seeded(self.seed, self.device), use_backend(self.backend):
+            fitted.metrics = evaluate(fitted) if fitted.test else None
+        return result
+
+    def suggest_names(self, words: Sequence[str], model: str | None = None) -> dict[str, str]:
+        """Give each discovered concept the word that fits it best, as its ``suggestion``. Nothing is renamed.
+
+        Args:
+            model: A Hugging Face text encoder for texts, or an image-text model for images.
+        """
+        from .naming import suggested
+
+        self._fitted.concepts = suggested(self._fitted, words, model, self.device)
+        return {concept.name: concept.suggestion for concept in self.concepts_ if concept.suggestion}
+
+    @property
+    def metrics_(self) -> dict[str, Any]:
+        """The result of the last ``evaluate``, or the same keys with ``None`` for the scores."""
+        return self._fitted.metrics or blank_metrics(self._fitted)
+
     def report(self, path: str | Path) -> Path:
-        """Write one offline HTML page: each concept's prototypes, and the last evaluation if there was one."""
-        path = Path(path)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(render_report(self._fitted), encoding="utf-8")
-        return path
+        """Write one offline HTML page about the concepts, and the last evaluation if there was one."""
+        write_whole(Path(path), render_report(self._fitted, self.metrics_).encode(errors="replace"))
+        return Path(path)
 
     def save(self, folder: str | Path, *, overwrite: bool = False) -> Path:
-        """Write a run folder that ``excavate.load`` opens. It holds the prototypes' inputs, but no other rows."""
-        fitted = self._fitted
-        write_run(
-            Path(folder), fitted, fitted.metrics or blank_metrics(fitted), render_report(fitted), overwrite=overwrite
-        )
+        """Write a run folder that ``excavate.load`` opens."""
+        metrics = self.metrics_
+        write_run(Path(folder), self._fitted, metrics, render_report(self._fitted, metrics), overwrite=overwrite)
         return Path(folder)
 
 
 def load(folder: str | Path, backbone: nn.Module | None = None, *, device: str | torch.device = "auto") -> Excavator:
     """Open a run folder. If the run used your own backbone, pass a module of the same architecture."""
-    target = choose_device(device)
-    fitted = read_run(Path(folder), backbone, target)
-    record = fitted.record
+    return around(read_run(Path(folder), backbone, choose_device(device)), backbone)
+
+
+def around(fitted: Fitted, backbone: nn.Module | None = None) -> Excavator:
+    """The ``Excavator`` of a run that has been read."""
+    record, encoder = fitted.record, fitted.encoder
     model = Excavator(
         record["method"],
         record["max_concepts"],
-        target,
+        fitted.final.device,
         record["seed"],
-        backbone=getattr(fitted.final.backbone, "builtin_name", backbone),
+        backbone=encoder.name
+        if isinstance(encoder, Pretrained)
+        else getattr(fitted.final.backbone, "builtin_name", backbone),
+        fine_tune=record["fine_tune"],
         **record["settings"],
     )
     model._result = fitted

@@ -1,17 +1,16 @@
 """Everything that a finished excavation consists of."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from excavate_cem import CEM, run_cem
+from excavate_cem import CEM, CEMOutput, run_cem
 
 from ..data.inputs import Classes
-from .stages import Excavation
-
-_PROTOTYPES = 8
+from ..encoders.base import Encoder, Exhibit, Sign
+from ..evaluation.bank import Bank
 
 
 @dataclass(frozen=True)
@@ -23,52 +22,83 @@ class Concept:
     size: int  # training rows labelled on
     stability: float | None  # overlap (Dice) with the cluster that another sample or start gave
     prototypes: list[int]  # the training rows that activate it most
+    near_misses: list[int] = field(default_factory=list)  # the rows of its set that came closest but are off
+    signs: list[Sign] = field(default_factory=list)
+    view: int | None = None  # which of the run's views shows its set
+    suggestion: str | None = None  # a name that a model proposed and nobody has accepted
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Rows as the final model's backbone leaves them. All that lies above it can be rerun and refitted from these."""
+
+    latent: Tensor
+    y: Tensor
+    states: Tensor  # [N, concepts]: 1, 0 or NaN
+
+
+@dataclass(frozen=True)
+class Test:
+    rows: Rows  # with the provided concepts' true states
+    bank: Bank | None
+    initial_accuracy: float
+
+
+@dataclass(frozen=True)
+class View:
+    """A sample of one set, in the few dimensions where it varies most for the first model."""
+
+    rows: Tensor
+    vectors: Tensor
 
 
 @dataclass
 class Fitted:
     initial: CEM
     final: CEM
+    encoder: Encoder
+    input_shape: list[int]  # of one encoded row
     classes: Classes
     concepts: list[Concept]
-    labels: Tensor  # [N, discovered]: what the final model was trained on
-    predictions: Tensor  # bool [N, discovered]: what it makes of those rows, for matching with a bank
-    examples: Tensor  # the prototypes' inputs, concept after concept
-    feature_means: Tensor  # over the training rows, and the shape of one row
-    feature_spreads: Tensor
+    train: Rows  # with all the labels that the final model was trained on
+    validation_latent: Tensor
+    views: list[View]
+    exhibits: dict[int, Exhibit]  # by training row
     record: dict[str, Any]  # how it was run: method, seed, back end, device, timings
+    explained: dict[int, Exhibit]  # by row of ``shown``
+    test: Test | None = None
     metrics: dict[str, Any] | None = None  # of the last evaluation
 
     @property
     def n_provided(self) -> int:
-        return len(self.concepts) - self.labels.shape[1]
+        return sum(concept.provided for concept in self.concepts)
+
+    @property
+    def labels(self) -> Tensor:
+        return self.train.states[:, self.n_provided :]
+
+    @property
+    def shown(self) -> Rows:
+        """The rows whose predictions the report explains."""
+        return self.train if self.test is None else self.test.rows
+
+    @property
+    def sign_names(self) -> list[str]:
+        return list(dict.fromkeys(sign.name for concept in self.concepts for sign in concept.signs))
+
+    def run(self, latent: Tensor, states: Tensor | None = None) -> CEMOutput:
+        """The final model's outputs on the CPU, with ``states`` as interventions."""
+        slots = states if self.concepts else None
+        output = CEMOutput(*(part.cpu() for part in run_cem(self.final, latent, slots, from_latent=True)))
+        return output._replace(concept_logits=output.concept_logits[:, : len(self.concepts)])
 
 
-def summarise(
-    result: Excavation, x: Tensor, classes: Classes, provided_names: list[str], record: dict[str, Any]
-) -> Fitted:
-    """Name and describe the concepts, from the user's own rows ``x``."""
-    labels, n_provided = result.labels[: len(x)], len(provided_names)
-    logits = run_cem(result.final, x).concept_logits[:, : labels.shape[1]]
-    fresh = (f"discovered {i}" for i in range(1, labels.shape[1] + 1))
-    names = [*provided_names, *(name for name in fresh if name not in provided_names)][: labels.shape[1]]
-    strongest = logits.where(labels == 1, -torch.inf).topk(min(_PROTOTYPES, len(x)), dim=0).indices.T.tolist()
-    sizes = (labels == 1).sum(0).tolist()
-    concepts = []
-    for name, origin, size, rows in zip(
-        names, [None] * n_provided + list(result.origins), sizes, strongest, strict=True
-    ):
-        parent, side = (
-            (names[origin.parent], origin.parent_on) if origin and origin.parent is not None else (None, None)
-        )
-        concepts.append(
-            Concept(name, origin is None, parent, side, size, origin.stability if origin else None, rows[:size])
-        )
-    examples = x[[row for concept in concepts for row in concept.prototypes]]
-    spreads, means = torch.std_mean(x[:: max(1, len(x) // 2000)].float(), 0)
-    found = slice(n_provided, None)
-    tensors = (labels[:, found], logits[:, found] >= 0, examples, means, spreads)
-    labels, predictions, examples, means, spreads = (tensor.cpu().contiguous() for tensor in tensors)
-    return Fitted(
-        result.initial, result.final, classes, concepts, labels, predictions, examples, means, spreads, record
-    )
+def set_of(concept: Concept, concepts: list[Concept], states: Tensor, logits: Tensor) -> Tensor:
+    """The rows on the concept's side of its parent: by ``states`` where they know, else as predicted."""
+    if concept.parent is None:
+        return torch.ones_like(logits[:, 0], dtype=torch.bool)
+    column = [each.name for each in concepts].index(concept.parent)
+    on = logits[:, column] >= 0
+    if column < states.shape[1]:
+        on = torch.where(states[:, column].isnan(), on, states[:, column] == 1)
+    return on if concept.parent_on else ~on

@@ -1,90 +1,107 @@
 """Checks what ``fit`` was given, before any training, and lays it out on the device."""
 
-import copy
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from excavate_cem import CEM, latent_size, place
+from excavate_cem import CEM, Schedule, fit_cem, latent_size, place
 
-from ..data.inputs import Classes, read_features, read_states, unpack
-from ..errors import InputError, as_input_error
-from .training import TrainingData
+from ..data.inputs import Classes, held_out_count, read_states, unpack
+from ..encoders.base import Encoder
+from ..encoders.pretrained import Pretrained
+from ..errors import InputError
+from .journal import Journal, Outcome, Report
+from .training import TrainingData, fill_slots
 
 _FEWEST_ROWS = 20
+_HEAD_RATE = 2e-3
 
 
-def takes_integers(backbone: str | nn.Module | None) -> bool:
-    """Whether integer inputs are token numbers, and so must not become floats."""
-    return isinstance(backbone, nn.Module) and any(
-        isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in backbone.modules()
-    )
+@dataclass(frozen=True)
+class Labelled:
+    """The user's rows, then any validation rows, as the encoder read them."""
+
+    rows: Any
+    y: Tensor
+    concepts: Tensor
+    held_out: Tensor
+    n_own: int
+    n_classes: int
 
 
-def read_like(X: Any, shape: torch.Size, backbone: str | nn.Module | None, name: str = "X") -> Tensor:
-    """More rows for a model whose training rows had ``shape``."""
-    x = read_features(X, name, keep_integers=takes_integers(backbone))
-    if x.shape[1:] != shape:
-        raise InputError(f"Each row of {name} must have shape {list(shape)}, as in training, got {list(x.shape[1:])}.")
-    return x
-
-
-def default_backbone(x: Tensor, method: str) -> str:
-    if x.ndim == 2:
-        return "mlp"
-    if x.ndim != 4:
-        raise InputError(
-            f"X has shape {list(x.shape)}. Pass [N, features] or images [N, channels, H, W] (X[:, None] adds the "
-            "channel of grey ones), or a backbone that takes this shape."
-        )
-    if x.shape[3] <= 4 and x.shape[1] > 16:
-        raise InputError(f"X has shape {list(x.shape)}, with channels last. Pass [N, channels, H, W].")
-    return "paper-cnn" if method == "paper" else "cnn"
-
-
-def training_data(
-    x: Tensor,
-    y: Tensor,
-    concepts: Tensor,
-    classes: Classes,
-    validation: Any,
-    backbone: str | nn.Module,
-    device: torch.device,
-) -> TrainingData:
-    """Hold out the ``validation`` rows, or else a random tenth to fifth of the user's own."""
-    N = len(x)
+def labelled_rows(
+    encoder: Encoder, rows: Any, y: Tensor, concepts: Tensor, classes: Classes, validation: Any, held_out: Any
+) -> Labelled:
+    """Hold out the ``validation`` rows, or those marked ``held_out``, or else a random tenth to fifth."""
+    N, concepts = len(rows), concepts.to(y.device)
     if N < _FEWEST_ROWS:
         raise InputError(f"X has {N} rows. Training needs at least {_FEWEST_ROWS}, and discovery some hundreds.")
-    y, concepts = y.to(device), concepts.to(device)
     if validation is None:
-        held_out = torch.randperm(N, device=device) < min(N // 5, max(N // 10, 400))
+        marks = (
+            torch.randperm(N) < held_out_count(N) if held_out is None else read_states(held_out, "held_out", N, 1) == 1
+        )
+        if not 0 < marks.sum() <= N / 2:
+            raise InputError(f"held_out marks {int(marks.sum())} of {N} rows. Mark about a tenth, and at most half.")
+        return Labelled(rows, y, concepts, marks.flatten().to(y.device), N, len(classes.values))
+    parts = validation if isinstance(validation, tuple | list) else (validation,)
+    if len(parts) > 3 or held_out is not None:
+        raise InputError("validation must be (X, y), (X, y, concepts) or a Dataset of those, and replaces held_out.")
+    more_x, more_y, more_concepts = unpack(*parts)
+    more = encoder.read(more_x, "validation X")
+    more_y = classes.encode(more_y, len(more))
+    if (more_y < 0).any():
+        raise InputError("The validation rows have a class that y does not. Move those rows to the training set.")
+    more_concepts = read_states(more_concepts, "validation concepts", len(more), concepts.shape[1])
+    y, concepts = (torch.cat([a, b.to(a.device)]) for a, b in ((y, more_y), (concepts, more_concepts)))
+    rows = torch.cat([rows, more.to(rows.device)]) if isinstance(rows, Tensor) else rows + more
+    return Labelled(rows, y, concepts, torch.arange(len(rows), device=y.device) >= N, N, len(classes.values))
+
+
+def training_data(encoder: Encoder, given: Labelled, journal: Journal) -> TrainingData:
+    if encoder.slow:
+        x = journal.stage("Computing features", lambda report: ({"x": encoder.encode(given.rows, report)}, None))[0][
+            "x"
+        ]
     else:
-        parts = validation if isinstance(validation, tuple | list) else (validation,)
-        if len(parts) > 3:
-            raise InputError("validation must be (X, y), (X, y, concepts) or a Dataset of those.")
-        more_x, more_y, more_concepts = unpack(*parts)
-        more_x = read_like(more_x, x.shape[1:], backbone, "validation X")
-        more_y = classes.encode(more_y, len(more_x))
-        if (more_y < 0).any():
-            raise InputError("The validation rows have a class that y does not. Move those rows to the training set.")
-        more_concepts = read_states(more_concepts, "validation concepts", len(more_x), concepts.shape[1])
-        x, y, concepts = (
-            torch.cat([a, b.to(a.device)]) for a, b in ((x, more_x), (y, more_y), (concepts, more_concepts))
-        )
-        held_out = torch.arange(len(x), device=device) >= N
-    return TrainingData(place(x, device), y, concepts, held_out, N, len(classes.values))
+        x = encoder.encode(given.rows)
+    y, concepts, held_out = (each.to(journal.device) for each in (given.y, given.concepts, given.held_out))
+    return TrainingData(place(x, journal.device), y, concepts, held_out, given.n_own, given.n_classes)
 
 
-def checked_initial(initial: CEM, data: TrainingData) -> CEM:
-    """A copy of the user's trained model, on the run's device."""
-    expected = data.concepts.shape[1], data.n_classes
-    if (initial.n_concepts, initial.n_classes) != expected:
-        raise InputError(
-            f"The initial model has {initial.n_concepts} concepts and {initial.n_classes} classes, but the data have "
-            f"{expected[0]} and {expected[1]}. Pass the concepts and classes that it was trained on."
+class _Reading(nn.Module):
+    """A pretrained network that takes row numbers, so that prepared images are never all in memory."""
+
+    def __init__(self, encoder: Pretrained, rows: Any) -> None:
+        super().__init__()
+        self.encoder, self.rows, self.net = encoder, rows, encoder.net
+
+    def forward(self, numbers: Tensor) -> Tensor:
+        return self.net(self.encoder.prepare(self.rows, numbers.tolist()).to(self.encoder.device))
+
+
+def fine_tune(encoder: Pretrained, given: Labelled, epochs: int, journal: Journal) -> None:
+    """Train the encoder's network under a CEM, on the rows that are not held out."""
+
+    def run(report: Report) -> Outcome:
+        reading, numbers = _Reading(encoder, given.rows), torch.arange(len(given.y), device=journal.device)
+        for parameter in reading.parameters():
+            vars(parameter)["learning_rate_scale"] = encoder.fine_tuning_rate / _HEAD_RATE
+        width, slots = latent_size(reading, numbers[:2]), max(given.concepts.shape[1], 1)
+        model = CEM(nn.Sequential(reading, nn.BatchNorm1d(width)), width, slots, given.n_classes).to(journal.device)
+        fit_cem(
+            model,
+            numbers,
+            given.y,
+            fill_slots(given.concepts, model),
+            Schedule(epochs, 32, _HEAD_RATE, weight_decay=0.01, one_cycle=True),
+            concept_weight=slots / 2,
+            rows=(~given.held_out).nonzero()[:, 0],
+            compile=False,
+            on_progress=report,
         )
-    model = copy.deepcopy(initial).to(data.y.device)
-    with as_input_error():
-        latent_size(model.backbone, data.x[:2].to(model.device))
-    return model
+        return encoder.net.state_dict(), None
+
+    encoder.tuned = dict(journal.stage("Fine-tuning the pretrained network", run)[0])
+    encoder.net.load_state_dict(encoder.tuned)

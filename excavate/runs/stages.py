@@ -1,6 +1,6 @@
 """Each method's stages in order: train, embed, cluster, label, retrain."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 
 import torch
 from torch import Tensor
@@ -9,15 +9,15 @@ from excavate_cem import CEM, CEMOutput, run_cem
 
 from ..discovery import paper
 from ..discovery.evidence import Evidence
-from ..discovery.result import Origin
+from ..discovery.result import Discovery, Origin
 from ..discovery.settings import PaperSettings, SplitSettings
-from ..discovery.split import split_concepts
+from ..discovery.split import EXPLAINED, split_concepts
+from .journal import Outcome, Report
 from .training import Training
 
 _PAPER_LIMIT = 10
 _GOOD_ACCURACY = 0.9
 _MOST_CYCLES = 3
-_EXPLAINED = 0.1  # nats per row; less than this left in the task labels is mostly the model's own errors
 
 
 @dataclass
@@ -27,6 +27,7 @@ class Excavation:
     labels: Tensor  # [N, provided + discovered]
     origins: list[Origin] = field(default_factory=list)
     rejected: int | None = None  # proposals that the paper's checks called duplicates
+    why_none: str | None = None
 
 
 def _first_model(training: Training) -> tuple[CEM, CEMOutput]:
@@ -40,6 +41,17 @@ def _first_model(training: Training) -> tuple[CEM, CEMOutput]:
         if error < 1 - _GOOD_ACCURACY or (cycle and error > 0.85 * before):
             break
     return model, output
+
+
+def _discover(
+    training: Training, title: str, evidence: Evidence, settings: SplitSettings, limit: int | None
+) -> Discovery:
+    def search(_: Report) -> Outcome:
+        found = split_concepts(evidence, settings, max_concepts=limit, n_provided=training.data.concepts.shape[1])
+        return {"labels": found.labels}, [[asdict(each) for each in found.origins], found.unexplained, found.why_none]
+
+    tensors, (origins, *rest) = training.journal.stage(title, search)
+    return Discovery(tensors["labels"].to(evidence.latent.device), [Origin(**each) for each in origins], *rest)
 
 
 def excavate_by_splitting(
@@ -60,16 +72,17 @@ def excavate_by_splitting(
             output = run_cem(model, data.x)
         C = result.labels.shape[1]
         states = result.labels.where(~result.labels.isnan(), output.concept_logits[:, :C].sigmoid())
-        with training.progress.stage("Discovering deeper concepts" if level else "Discovering concepts"):
-            found = split_concepts(
-                Evidence(output.embeddings[:, :C], states, output.latent, data.y, unseen, magnitude),
-                settings,
-                max_concepts=None if limit is None else limit - len(result.origins),
-                n_provided=data.concepts.shape[1],
-            )
+        found = _discover(
+            training,
+            "Discovering deeper concepts" if level else "Discovering concepts",
+            Evidence(output.embeddings[:, :C], states, output.latent, data.y, unseen, magnitude),
+            settings,
+            None if limit is None else limit - len(result.origins),
+        )
+        result.why_none = found.why_none
         result.labels = torch.cat([result.labels, found.labels], 1)
         result.origins += found.origins
-        if not found.origins or (found.unexplained or 0) < _EXPLAINED:
+        if not found.origins or (found.unexplained or 0) < EXPLAINED:
             break
     if result.origins or initial is None:
         result.final = training.new_model(result.labels.shape[1], start=model)
@@ -111,4 +124,5 @@ def excavate_as_published(
         else:
             break
     result.rejected = rejected
+    result.why_none = f"Every set had fewer than {settings.min_set_size} rows, or gave only duplicates."
     return result

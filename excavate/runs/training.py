@@ -10,7 +10,7 @@ from excavate_cem import CEM, Schedule, build_backbone, fit_cem, latent_size, ru
 
 from ..discovery.settings import require
 from ..errors import as_input_error
-from .progress import Progress
+from .journal import Journal, Outcome, Report
 
 _STEPS = 800  # in one short training
 _MOST_EPOCHS = 40
@@ -31,13 +31,14 @@ class TrainingSettings:
     rarity_weights: bool = False
     jitter: bool = True  # when retraining on images that bear it
     embedding_size: int = 16
+    fine_tuning_epochs: int = 2
 
     def __post_init__(self) -> None:
-        positive = (self.epochs, self.learning_rate, self.patience, self.embedding_size)
+        positive = (self.epochs, self.learning_rate, self.patience, self.embedding_size, self.fine_tuning_epochs)
         require(
             self,
             all(value is None or value > 0 for value in positive),
-            "epochs, learning_rate, patience and embedding_size above 0",
+            "epochs, learning_rate, patience, embedding_size and fine_tuning_epochs above 0",
         )
         require(self, self.batch_size is None or self.batch_size >= 4, "batch_size ≥ 4")
         require(
@@ -78,7 +79,7 @@ class Training:
     backbone: str | nn.Module
     settings: TrainingSettings
     compile: bool | None
-    progress: Progress
+    journal: Journal
 
     def new_model(self, n_concepts: int, start: CEM | None = None) -> CEM:
         """A CEM with fresh concept layers, on a copy of the backbone of ``start`` or on a new one."""
@@ -102,7 +103,8 @@ class Training:
         if weight is None:
             # Low at first, so that the model learns the task's own distinctions, which are what we look for.
             weight = model.n_concepts * (1.5 if labels.shape[1] > data.concepts.shape[1] else 0.5)
-        with self.progress.stage(title) as report:
+
+        def run(report: Report) -> Outcome:
             fit_cem(
                 model,
                 data.x,
@@ -118,6 +120,9 @@ class Training:
                 compile=self.compile,
                 on_progress=report,
             )
+            return model.state_dict(), None
+
+        model.eval().load_state_dict(self.journal.stage(title, run)[0])
 
     def _schedule(self, model: CEM, rows: int, final: bool) -> Schedule:
         settings = self.settings
@@ -125,8 +130,8 @@ class Training:
         epochs = min(_MOST_EPOCHS, max(2, round(_STEPS * batch_size / rows)))
         if final:
             epochs, batch_size = 2 * epochs, batch_size * 3 // 2
-        # The built-in backbones are normalised throughout. The user's may not be, or may be pretrained.
-        rate = 1e-2 if hasattr(model.backbone, "builtin_name") else 2e-3
+        # These backbones are normalised throughout. Others may not be, or may be pretrained.
+        rate = 1e-2 if getattr(model.backbone, "builtin_name", None) in ("mlp", "cnn") else 2e-3
         return Schedule(
             settings.epochs or epochs,
             settings.batch_size or batch_size,

@@ -1,0 +1,70 @@
+"""The commands that work on a saved run."""
+
+import io
+import sys
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError
+from ..runs.devices import choose_device
+from ..runs.excavator import around
+from ..runs.folder import check_destination
+from ..runs.job import claim_new_folder
+from ..runs.review import read_review
+from ..runs.storage import read_run
+from .summary import print_summary
+
+
+def _print_csv(frame: Any) -> None:
+    from ..runs.sheets import write_csv
+
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
+    write_csv(frame, sys.stdout)
+
+
+def print_predictions(run: Path, table: Path, device: str | None, **options: Any) -> None:
+    from ..runs.sheets import predictions
+
+    frame = predictions(read_run(run, None, choose_device(device or "auto")), table, **options)
+    used = int((frame["interventions"] != "").sum())
+    if used:
+        print(
+            f"Concept cells acted as interventions in {used:,} row(s). --no-interventions ignores them.",
+            file=sys.stderr,
+        )
+    _print_csv(frame)
+
+
+def print_labels(run: Path, table: Path | None) -> None:
+    from ..runs.sheets import labelled_table
+
+    _print_csv(labelled_table(read_run(run, None, choose_device("auto"), heads_only=True), table))
+
+
+def review_run(
+    run: Path,
+    file: Path | None,
+    words: Path | None,
+    namer: str | None,
+    out: Path | None,
+    overwrite: bool,
+    device: str | None,
+) -> None:
+    fitted = read_run(run, None, choose_device(device or "auto"), heads_only=True)
+    out = out or (run if overwrite else None)
+    if out:
+        check_destination(out, overwrite)
+    model = around(fitted)
+    if file or not words:
+        model = model.review(**read_review(file or run / "review.json", fitted))
+    if words:
+        try:
+            lines = words.read_text(encoding="utf-8-sig").splitlines()
+        except (OSError, UnicodeError) as error:
+            raise InputError(f"Cannot read {words} as UTF-8 text: {error}") from error
+        for name, suggestion in model.suggest_names(lines, namer).items():
+            print(f"{name}: suggested name {suggestion!r}")
+    here = run.resolve()
+    folder = out or claim_new_folder(here.with_name(f"{here.name}-reviewed"))
+    print_summary(model.save(folder, overwrite=overwrite), model.metrics_)

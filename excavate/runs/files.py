@@ -1,0 +1,71 @@
+"""Writes that a crash cannot leave half done, and the lock on a run folder."""
+
+import json
+import os
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import filelock
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from ..errors import InputError
+
+LOCK = ".lock"
+
+
+def as_json(value: Any) -> bytes:
+    return json.dumps(value, indent=2, allow_nan=False).encode() + b"\n"
+
+
+def as_safetensors(tensors: Mapping[str, Tensor]) -> bytes:
+    # Copies, because safetensors refuses shared and strided memory.
+    layout = torch.contiguous_format
+    return safetensors.torch.save({name: t.to("cpu", copy=True, memory_format=layout) for name, t in tensors.items()})
+
+
+def checksum(content: bytes) -> int:
+    return zlib.crc32(content)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot write to {path}: {error.strerror}.") from error
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """Afterwards ``path`` has all of ``content``, or else whatever it had before."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    with writing(path):
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with partial.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other processes out of ``folder``. The system frees the lock if this one dies."""
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(folder.resolve() / LOCK, timeout=0, is_singleton=True)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise InputError(f"Another run is using {folder}. Wait for it, or choose another folder.") from None
+    try:
+        yield
+    finally:
+        lock.release()
