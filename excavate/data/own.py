@@ -99,7 +99,7 @@ def _concepts(table: Table, names: list[str], *, bank: bool) -> tuple[list[Conce
 
 def _feature_columns(table: Table, options: TableOptions, taken: list[str], notes: list[str]) -> list[str]:
     if options.features:
-        return table.columns(options.features)
+        return table.columns(options.features, taken)
     free = [name for name in table.cells if name not in taken]
 
     def is_split(column: pd.Series) -> bool:
@@ -121,9 +121,11 @@ def load_table_task(options: TableOptions, seed: int) -> Task:
     single = (options.label, options.image_column, options.text_column, options.split_column, options.group_column)
     label = whole.column(options.label)
     image, text, split, group = (name and whole.column(name) for name in single[1:])
-    provided, bank, ignored = (whole.columns(names) for names in (options.concepts, options.bank, options.ignore))
-    taken = [*filter(None, (label, image, text, split, group)), *provided, *bank]
-    twice = [name for name, count in Counter(taken + whole.columns(options.features)).items() if count > 1]
+    taken = list(filter(None, (label, image, text, split, group)))
+    provided = whole.columns(options.concepts, taken)
+    bank, ignored = whole.columns(options.bank, taken + provided), whole.columns(options.ignore)
+    taken += provided + bank
+    twice = [name for name, count in Counter(taken + whole.columns(options.features, taken)).items() if count > 1]
     if twice:
         raise InputError(f"Column {twice[0]!r} was given two parts to play. Name it once.")
 

@@ -67,12 +67,14 @@ class Table:
             pd.util.hash_pandas_object(self.cells[self.columns(columns)], index=False).to_numpy().tobytes()
         )
 
-    def columns(self, names: Iterable[str]) -> list[str]:
-        """Each name may also be a pattern such as ``has_*``, or an array of an ``.npz`` file."""
+    def columns(self, names: Iterable[str], taken: Collection[str] = ()) -> list[str]:
+        """Each name may also be a pattern such as ``has_*``, or an array of an ``.npz`` file. Those pass over ``taken``."""
         found: list[str] = []
         for name in names:
             patterns = (fold(name), fold(name) + "[[]*]")
-            several = (c for c in self.cells if any(fnmatchcase(fold(c), pattern) for pattern in patterns))
+            several = (
+                c for c in self.cells if c not in taken and any(fnmatchcase(fold(c), pattern) for pattern in patterns)
+            )
             found += ([] if self.find(name) else list(several)) or [self.column(name)]
         return list(dict.fromkeys(found))
 

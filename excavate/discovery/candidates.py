@@ -32,6 +32,7 @@ class Partition:
     stability: float = 1.0  # of its least stable cluster
     separated: bool = False  # the density dips between every two clusters
     doubtful: bool = False  # some of its clusters may differ only by a cross-cutting factor
+    graded: bool = False  # the two ends of a direction, not clusters
 
     @classmethod
     def whole(cls, rows: EmbeddingSet) -> "Partition":

@@ -17,6 +17,7 @@ class Evidence:
     # Rows that the model was not trained on. A network can memorise noise into tidy clusters, but not there.
     unseen: Tensor | None = None
     magnitude: Tensor | None = None  # [N]: the size of each input, which tells a mark from its absence
+    inputs: Tensor | None = None  # [N, D]: what the model was given, if that is a vector
 
     def take(self, rows: Tensor) -> "Evidence":
         return Evidence(*(None if part is None else part[rows] for part in vars(self).values()))  # type: ignore[arg-type]

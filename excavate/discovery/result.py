@@ -11,6 +11,7 @@ class Origin:
     parent: int | None  # the column of the concept whose rows were split; None if it cuts across them all
     parent_on: bool  # which side of the parent
     stability: float  # overlap (Dice) with the cluster found from other rows, or from another start
+    graded: bool = False  # one end of a direction that predicts the label, not a cluster
 
 
 @dataclass(frozen=True)

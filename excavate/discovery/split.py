@@ -10,10 +10,11 @@ from excavate_kernels import agreement_matrix
 from .candidates import Partition
 from .description import cells_of, row_costs
 from .evidence import Evidence
+from .graded import graded_splits
 from .refine import log_odds, reconcile
 from .result import Discovery, Origin
 from .search import Search
-from .sets import EmbeddingSet
+from .sets import EmbeddingSet, embedding_sets
 from .settings import SplitSettings
 from .views import compact
 
@@ -47,9 +48,32 @@ def split_concepts(
         for _ in range(2 if partitions else 0):
             partitions = reconcile(partitions, known, evidence.latent, evidence.y)
         cells = cells_of([*known, *(p.labels for p in partitions)], evidence.y)
-        unexplained = float(row_costs(cells, evidence.y).mean())
+        costs = row_costs(cells, evidence.y)[0]
+        unexplained = float(costs.mean())
+        if costs[evidence.trusted].mean() > row_costs(torch.zeros_like(cells), evidence.y).mean() / 2:
+            partitions = _with_graded(partitions, extras, evidence, settings, n_provided)
     labels, origins = _distinct_concepts(partitions + extras, evidence, settings, max_concepts)
     return Discovery(labels, origins, unexplained, None if origins else _why_none(search, unexplained))
+
+
+def _with_graded(
+    partitions: list[Partition],
+    extras: list[Partition],
+    evidence: Evidence,
+    settings: SplitSettings,
+    n_provided: int | None,
+) -> list[Partition]:
+    """Where clusters leave most of the label unexplained, graded splits replace those that only slice a continuum."""
+    apart = [p for p in partitions if p.separated]
+    taken = {p.set.concept for p in apart + extras if p.set.side}
+    sets = [
+        rows
+        for rows in embedding_sets(evidence.probabilities[:, :n_provided])
+        if rows.side and rows.concept not in taken
+    ]
+    first_level = n_provided in (None, evidence.probabilities.shape[1])
+    graded = graded_splits(evidence, sets, settings) if sets and first_level else []
+    return apart + graded if graded else partitions
 
 
 def _why_none(search: Search, unexplained: float | None) -> str:
@@ -102,5 +126,5 @@ def _distinct_concepts(
             repeats = columns.shape[1] and agreement_matrix(label, columns).abs().max() >= settings.duplicate_mcc
             if not repeats and len(origins) != limit:
                 columns = torch.cat([columns, label], 1)
-                origins.append(Origin(partition.set.concept, partition.set.side, partition.stability))
+                origins.append(Origin(partition.set.concept, partition.set.side, partition.stability, partition.graded))
     return columns[:, evidence.probabilities.shape[1] :], origins

@@ -45,7 +45,8 @@ class Pretrained(Encoder):
         raise NotImplementedError
 
     def batches(self, rows: Any) -> list[list[int]]:
-        size = 16 if self.device.type == "cpu" else 128
+        # On a CPU, larger activations are fresh pages from the system each time.
+        size = 8 if self.device.type == "cpu" else 128
         return [part.tolist() for part in torch.arange(len(rows)).split(size)]
 
     @cached_property

@@ -44,7 +44,7 @@ def _mirrored_classes(fitted: Fitted, logits: Tensor) -> list[Any]:
 def blank_metrics(fitted: Fitted, train_logits: Tensor | None = None) -> dict[str, Any]:
     """What is known before any evaluation, with ``None`` for the rest."""
     logits = fitted.run(fitted.train.latent).concept_logits if train_logits is None else train_logits
-    described = ("name", "parent", "parent_on", "size", "stability")
+    described = ("name", "parent", "parent_on", "size", "stability", "graded")
     found = fitted.concepts[fitted.n_provided :]
     return {key: fitted.record.get(key) for key in _RECORDED} | {
         "nothing_found": None if found else fitted.record["why_none"],

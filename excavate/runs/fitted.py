@@ -25,6 +25,7 @@ class Concept:
     near_misses: list[int] = field(default_factory=list)  # the rows of its set that came closest but are off
     signs: list[Sign] = field(default_factory=list)
     view: int | None = None  # which of the run's views shows its set
+    graded: bool = False  # one end of a direction that predicts the label, not a cluster
     suggestion: str | None = None  # a name that a model proposed and nobody has accepted
 
 

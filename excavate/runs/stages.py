@@ -61,6 +61,7 @@ def excavate_by_splitting(
     model, output = _first_model(training) if initial is None else (initial, run_cem(initial, data.x))
     result, jitter = Excavation(model, model, data.concepts), training.bears_jitter(model)
     magnitude = torch.linalg.vector_norm(data.x.flatten(1).float(), dim=1).to(data.y.device)
+    inputs = data.x if data.x.ndim == 2 and data.x.is_floating_point() and data.x.device == data.y.device else None
     # A model that the user trained may have seen every row but the validation rows.
     unseen = data.held_out if initial is None or data.n_own < len(data.y) else None
     for level in range(settings.max_levels):
@@ -75,14 +76,14 @@ def excavate_by_splitting(
         found = _discover(
             training,
             "Discovering deeper concepts" if level else "Discovering concepts",
-            Evidence(output.embeddings[:, :C], states, output.latent, data.y, unseen, magnitude),
+            Evidence(output.embeddings[:, :C], states, output.latent, data.y, unseen, magnitude, inputs),
             settings,
             None if limit is None else limit - len(result.origins),
         )
         result.why_none = found.why_none
         result.labels = torch.cat([result.labels, found.labels], 1)
         result.origins += found.origins
-        if not found.origins or (found.unexplained or 0) < EXPLAINED:
+        if not found.origins or any(each.graded for each in found.origins) or (found.unexplained or 0) < EXPLAINED:
             break
     if result.origins or initial is None:
         result.final = training.new_model(result.labels.shape[1], start=model)

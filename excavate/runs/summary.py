@@ -65,7 +65,7 @@ def summarise(
     concepts = [Concept(name, True, None, None, 0, None, []) for name in provided]
     for name, origin in zip(names[len(provided) :], result.origins, strict=True):
         parent, side = (None, None) if origin.parent is None else (names[origin.parent], origin.parent_on)
-        concepts.append(Concept(name, False, parent, side, 0, origin.stability, []))
+        concepts.append(Concept(name, False, parent, side, 0, origin.stability, [], graded=origin.graded))
 
     # Rows may be sorted by class, so the views are of a sample from all over.
     sample = torch.randperm(N)[:_VIEW_SAMPLE]
