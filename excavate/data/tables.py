@@ -68,7 +68,7 @@ class Table:
         )
 
     def columns(self, names: Iterable[str], taken: Collection[str] = ()) -> list[str]:
-        """Each name may also be a pattern such as ``has_*``, or an array of an ``.npz`` file. Those pass over ``taken``."""
+        """A name may also be a pattern such as ``has_*``, or an ``.npz`` array. Those pass over ``taken``."""
         found: list[str] = []
         for name in names:
             patterns = (fold(name), fold(name) + "[[]*]")
@@ -162,7 +162,8 @@ def _read_sheet(path: Path, sheet: str | None, wanted: set[str]) -> pd.DataFrame
         if sheet is not None and sheet not in names:
             raise InputError(f"{path.name} has no sheet {sheet!r}. {close_matches(sheet, names)}")
         grids = {
-            name: book.parse(name, header=None, dtype=object, na_filter=False) for name in ([sheet] if sheet else names)
+            name: pd.read_excel(book, name, header=None, dtype=object, na_filter=False)
+            for name in ([sheet] if sheet else names)
         }
     fitting = [
         name for name, grid in grids.items() if wanted & {fold(str(cell)) for cell in grid[:_HEAD].to_numpy().flat}

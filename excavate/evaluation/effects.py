@@ -33,10 +33,10 @@ def contributions(model: CEM, latent: Tensor, interventions: Tensor | None = Non
 
 @torch.no_grad()
 def class_effects(model: CEM, latent: Tensor, column: int) -> Tensor:
-    """Each class's mean probability over these rows with the concept set on, less that with it set off."""
+    """Each class's mean logit on these rows with the concept on, less that with it off, about their mean."""
     pairs, logits = model.score(latent.to(model.device))
-    on, off = (_with_state(model, pairs, logits.sigmoid(), column, state).softmax(1).mean(0) for state in (1.0, 0.0))
-    return (on - off).cpu()
+    on, off = (_with_state(model, pairs, logits.sigmoid(), column, state).mean(0) for state in (1.0, 0.0))
+    return (on - off - (on - off).mean()).cpu()
 
 
 def classes_from_states(states: Tensor, y: Tensor, n_classes: int, new_states: Tensor) -> Tensor:

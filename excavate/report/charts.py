@@ -28,11 +28,11 @@ def dots(points: list[tuple[int, int]], chosen: Tensor) -> str:
     return "".join(f"M{x} {y}h0" for (x, y), wanted in zip(points, chosen.tolist(), strict=True) if wanted)
 
 
-def bars(names: list[Any], values: Tensor, most: int, scale: float | None = None) -> list[dict[str, Any]]:
+def bars(names: list[Any], values: Tensor, most: int) -> list[dict[str, Any]]:
     """The ``most`` largest in size, from highest to lowest. A width of 50 is half of the track."""
     largest = values.abs().argsort(descending=True, stable=True)[:most]
     kept = largest[values[largest].argsort(descending=True, stable=True)].tolist()
-    full = scale or max(float(values.abs().max()), 1e-9)
+    full = max(float(values.abs().max()), 1.0)  # so that small effects look small
     return [{"name": names[i], "value": float(values[i]), "width": 50 * abs(float(values[i])) / full} for i in kept]
 
 

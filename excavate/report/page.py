@@ -44,8 +44,8 @@ def _cards(fitted: Fitted, metrics: dict[str, Any]) -> list[dict[str, Any]]:
     ):
         inside = rows[set_of(concept, fitted.concepts, train.states[rows], logits)]
         effects = class_effects(fitted.final, train.latent[(inside if len(inside) else rows)[:_EFFECT_ROWS]], column)
-        everything = charts.bars(classes, effects, len(classes), 1.0)
-        largest = charts.bars(classes, effects, _EFFECTS_SHOWN, 1.0)
+        everything = charts.bars(classes, effects, len(classes))
+        largest = charts.bars(classes, effects, _EFFECTS_SHOWN)
         card = {
             "column": column,
             "concept": concept,

@@ -119,7 +119,7 @@ class Excavator:
         """
         start = time.perf_counter()
         X, y, concepts = unpack(X, y, concepts)
-        initial, encoder = open_initial(self.initial, self.device)
+        initial, encoder = open_initial(self.initial, getattr(concepts, "columns", concept_names), self.device)
         backbone = self.backbone if initial is None else initial.backbone
         if encoder is None:
             encoder, backbone = choose_encoder(X, backbone, self.method, self.device)

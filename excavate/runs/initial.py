@@ -2,6 +2,7 @@
 
 import copy
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -15,11 +16,16 @@ from .storage import read_run
 from .training import TrainingData
 
 
-def open_initial(initial: CEM | str | Path | None, device: torch.device) -> tuple[CEM | None, Encoder | None]:
-    """The model, and the encoder in front of it if it brings one."""
+def open_initial(
+    initial: CEM | str | Path | None, names: Any, device: torch.device
+) -> tuple[CEM | None, Encoder | None]:
+    """The model, and the encoder in front of it if it brings one. ``names`` are the provided concepts', if known."""
     if isinstance(initial, str | Path):
         if Path(initial).is_dir():
             run = read_run(Path(initial), None, device)
+            own = [concept.name for concept in run.concepts if concept.provided]
+            if names is not None and list(map(str, names)) != own:
+                raise InputError(f"The run in {initial} was given the concepts {own}. Pass the same, in that order.")
             return run.initial, run.encoder
         with as_input_error():
             initial = import_cem(initial)

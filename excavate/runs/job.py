@@ -103,7 +103,7 @@ def run_job(options: dict[str, Any], *, resume: bool, overwrite: bool) -> tuple[
     out, options = Path(options["out"]) if "out" in options else None, combined(options)
     if resume and (overwrite or out is None):
         raise InputError("--resume needs --out FOLDER, and cannot go with --overwrite.")
-    if out and out.is_dir():
+    if out and (out / STAGES).is_dir():
         with locked(out):
             unfinished = (out / STAGES / SETTINGS).exists()
         if unfinished and not (resume or overwrite):

@@ -60,6 +60,9 @@ def excavate_by_splitting(
     data = training.data
     model, output = _first_model(training) if initial is None else (initial, run_cem(initial, data.x))
     result, jitter = Excavation(model, model, data.concepts), training.bears_jitter(model)
+    if initial is not None and data.concepts.shape[1]:
+        # A concept with no labels at all would be forgotten in retraining, so the model's own view stands in.
+        result.labels = data.concepts.where(~data.concepts.isnan().all(0), (output.concept_logits >= 0).float())
     magnitude = torch.linalg.vector_norm(data.x.flatten(1).float(), dim=1).to(data.y.device)
     inputs = data.x if data.x.ndim == 2 and data.x.is_floating_point() and data.x.device == data.y.device else None
     # A model that the user trained may have seen every row but the validation rows.

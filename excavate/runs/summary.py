@@ -27,7 +27,9 @@ def _sample(marked: Tensor, most: int) -> Tensor:
 
 
 def _strongest(logits: Tensor, marked: Tensor, most: int) -> list[int]:
-    return logits.where(marked, -torch.inf).topk(min(most, int(marked.sum()))).indices.tolist()
+    values, rows = logits.where(marked, -torch.inf).topk(min(8 * most, int(marked.sum())))
+    # Equal logits are nearly always copies of one row, which is shown once.
+    return list(dict(zip(values.tolist(), rows.tolist(), strict=True)).values())[:most]
 
 
 def _view(latent: Tensor, inside: Tensor) -> View:

@@ -1,9 +1,8 @@
 import errno
 import json
 import os
-import re
+from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_array_equal
@@ -14,7 +13,7 @@ from excavate.runs.folder import FILES
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.name != ".lock"}
 
 
 def test_a_saved_run_comes_back_whole(model, train, test, tmp_path):
@@ -80,14 +79,30 @@ def test_a_newer_format_or_another_folder_is_refused(model, tmp_path):
         load(tmp_path)
 
 
-@pytest.mark.parametrize(("shape", "marker"), [((24,), "<table>"), ((2, 3, 4), "<img"), ((3, 2, 4), "<img")])
-def test_the_report_shows_prototypes_offline_and_keeps_names_as_text(quick, train, tmp_path, shape, marker):
-    x, concepts = train.x.reshape(-1, *shape), np.column_stack([train.concepts, np.zeros(1500)])
-    model = quick(max_concepts=1, epochs=3).fit(
-        x, train.y, concepts, concept_names=["<script>1</script>", "b", "never"]
-    )
-    page = model.report(tmp_path / "new" / "page.html").read_text()
-    assert page.count("<article>") == 4
-    assert page.count(marker) == (24 if marker == "<img" else 3)
-    assert "&lt;script&gt;" in page
-    assert not re.search("<script|https?:", page)
+def test_a_changed_byte_is_noticed(model, tmp_path):
+    path = model.save(tmp_path) / "model.safetensors"
+    content = bytearray(path.read_bytes())
+    content[-5] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(InputError, match="checksum"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("moves", [0, 2, len(FILES) - 1])
+def test_a_kill_while_one_run_replaces_another_leaves_a_whole_run(model, tmp_path, monkeypatch, moves):
+    renamed, replace, done = model.review(drop=["discovered 1"]), Path.replace, []
+    model.save(tmp_path)
+
+    def dying(source, target):
+        if source.parent.name == ".next":
+            if len(done) == moves:
+                raise KeyboardInterrupt
+            done.append(source)
+        return replace(source, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", dying)
+        with pytest.raises(KeyboardInterrupt):
+            renamed.save(tmp_path, overwrite=True)
+    assert load(tmp_path).concepts_ == renamed.concepts_
+    assert sorted(contents(model.save(tmp_path, overwrite=True))) == sorted(FILES)

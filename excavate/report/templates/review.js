@@ -11,6 +11,7 @@ for (const card of cards) {
   cards.forEach((other, index) => other !== card && card.action.add(new Option(`merge into ${other.name}`, index)));
   card.element.addEventListener("input", () => {
     unsaved = true;
+    document.querySelector("footer").classList.add("edited");
     card.element.classList.toggle("dropped", card.action.value === "drop");
     card.input.disabled = card.action.value !== "keep";
   });
