@@ -42,7 +42,7 @@ def _bare(text: pd.Series) -> pd.Series:
     text = text.str.replace("\N{MINUS SIGN}", "-").str.replace(
         f"[{_GROUP_MARKS}]?[$€£¥%][{_GROUP_MARKS}]?", "", regex=True
     )
-    return text.str.replace(r"^\((.*)\)$", r"-\1", regex=True)
+    return text.str.replace(r"^\((.*)\)$", r"-\1", regex=True).str.replace(r"^(.+)-$", r"-\1", regex=True)
 
 
 def _fitting_marks(text: pd.Series) -> list[str]:
@@ -97,9 +97,9 @@ def _parse_numbers(column: pd.Series, decimal: str | None, required: bool) -> np
 
 
 def category_key(cell: object) -> str:
-    """Equal for cells that differ only in letter case, spacing, or as ``3`` and ``3.0`` do."""
+    """Equal for cells that differ only in letter case, spacing, a final full stop, or as ``3`` and ``3.0`` do."""
     text = fold(str(cell))
-    return whole[1] if (whole := _WHOLE.fullmatch(text)) else text
+    return whole[1] if (whole := _WHOLE.fullmatch(text)) else text.removesuffix(".") or text
 
 
 def as_keys(column: pd.Series) -> pd.Series:
@@ -113,7 +113,7 @@ def spellings(column: pd.Series) -> dict[str, str]:
     found: dict[str, str] = {}
     for cell in column.value_counts().index:
         key = category_key(cell)
-        found.setdefault(key, str(cell) if key == fold(str(cell)) else key)
+        found.setdefault(key, key if _WHOLE.fullmatch(str(cell)) else str(cell))
     return {key: found[key] for key in sorted(found.keys() - _ABSENT)}
 
 

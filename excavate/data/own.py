@@ -45,12 +45,7 @@ def is_id_like(column: pd.Series) -> bool:
         return True
     known = column.dropna()
     if known.dtype.kind not in "iuf":
-        numbers = pd.to_numeric(known[:200].str.replace(r"[^\w\s:/-]", "", regex=True), errors="coerce")
-        if numbers.notna().mean() < 0.5:
-            return bool(known.nunique() > max(20, len(known) / 2))
-        if not known[:200].str.fullmatch(r"\d+").all():
-            return False
-        known = pd.to_numeric(known, errors="coerce")
+        return bool(known.nunique() > max(20, len(known) / 2))
     if len(known) < 20 or (known[:200] % 1 != 0).any() or not known.is_unique:
         return False
     return bool(known.is_monotonic_increasing or known.max() - known.min() < 2 * len(known))
@@ -97,21 +92,22 @@ def _concepts(table: Table, names: list[str], *, bank: bool) -> tuple[list[Conce
     return columns, np.hstack(states), [name for each in columns for name in each.concept_names]
 
 
-def _feature_columns(table: Table, options: TableOptions, taken: list[str], notes: list[str]) -> list[str]:
+def _features(table: Table, options: TableOptions, taken: list[str], notes: list[str]) -> pd.DataFrame:
     if options.features:
-        return table.columns(options.features, taken)
+        return numbers_parsed(table.cells[table.columns(options.features, taken)], options.decimal)
     free = [name for name in table.cells if name not in taken]
 
     def is_split(column: pd.Series) -> bool:
         sample = column.dropna()[:200]
         return len(sample) > 0 and all(_SPLIT_NAME.fullmatch(str(cell).lower()) for cell in sample)
 
-    unused = [name for name in free if is_id_like(table.cells[name]) or is_split(table.cells[name])]
+    frame = numbers_parsed(table.cells[[name for name in free if not _ID_NAME.search(name)]], options.decimal)
+    unused = [name for name in free if name not in frame or is_id_like(frame[name]) or is_split(frame[name])]
     if unused:
         notes.append(f"Not features, since they look like ids, free text or a split: {', '.join(unused)}")
     if len(unused) == len(free):
         raise InputError("No column is left as a feature. Name one with --image-column, --text-column or --features.")
-    return [name for name in free if name not in unused]
+    return frame.drop(columns=unused, errors="ignore")
 
 
 def load_table_task(options: TableOptions, seed: int) -> Task:
@@ -143,7 +139,7 @@ def load_table_task(options: TableOptions, seed: int) -> Task:
     if image or text:
         x = np.array(image_paths(table, image) if image else texts(table, str(text)), object)
     else:
-        x = numbers_parsed(table.cells[_feature_columns(table, options, taken + ignored, notes)], options.decimal)
+        x = _features(table, options, taken + ignored, notes)
     split_cells, group_cells = (table.cells[name] if name else None for name in (split, group))
     parts = assign_parts(pd.factorize(y)[0], split_cells, group_cells, seed)
 

@@ -7,6 +7,7 @@ import difflib
 import io
 import itertools
 import json
+import unicodedata
 import zipfile
 import zlib
 from collections import Counter
@@ -29,7 +30,7 @@ _SEPARATORS = ",;\t|"
 
 def fold(text: str) -> str:
     """The form in which names and categories are compared: letter case and spacing do not count."""
-    return " ".join(text.casefold().split())
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
 def close_matches(name: str, known: Iterable[str]) -> str:

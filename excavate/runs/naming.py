@@ -61,12 +61,12 @@ def suggested(fitted: Fitted, words: Sequence[str], model: str | None, device: t
         (_by_text, DEFAULT_TEXT_MODEL) if "text" in exhibits[0] else (_by_picture, DEFAULT_IMAGE_TEXT_MODEL)
     )
     examples, names = (functional.normalize(each, dim=1) for each in embed(model or default, exhibits, words, device))
-    fit = (examples - examples.mean(0)) @ names.T
+    fit = (examples - examples.mean(0)) @ functional.normalize(names - names.mean(0), dim=1).T
     return [
         concept
         if concept.provided or not concept.prototypes
         else replace(
-            concept, suggestion=words[int(fit[[position[row] for row in concept.prototypes]].mean(0).argmax())]
+            concept, suggestion=words[int(fit[[position[row] for row in concept.prototypes]].median(0).values.argmax())]
         )
         for concept in fitted.concepts
     ]
