@@ -40,6 +40,7 @@ def fit_cem(
     *,
     concept_weight: float = 10.0,
     intervention_rate: float | None = 0.25,
+    swap_weight: float = 0.0,
     paper_weights: bool = False,
     jitter: bool = False,
     rows: Tensor | None = None,
@@ -55,6 +56,7 @@ def fit_cem(
         concept_weight: Weight of the mean concept loss against the task loss.
         intervention_rate: RandInt's chance of showing the model a concept's true value. ``None``
             draws a chance for each example, which prepares the model for any number of corrections.
+        swap_weight: Weight of a loss that teaches the model to follow corrections even against its input.
         paper_weights: Weigh classes and concepts by their rarity, as the paper's code does.
         jitter: Shift images by up to a pixel, in all but the last epoch.
         rows: Train on only these rows.
@@ -70,7 +72,9 @@ def fit_cem(
     on, off, classes = _weights(y, concepts, model.n_classes, paper_weights)
     rates = torch.tensor([0.0, 1.0] if intervention_rate is None else [intervention_rate] * 2, device=device)
     on, off = (functional.pad(w * concept_weight / model.n_concepts, spare) for w in (on, off))
-    loss = ConceptLoss(on, off, classes, rates)
+    # A compiled step always has the term, so that all of a run's trainings share it.
+    swap = torch.tensor(float(swap_weight), device=device) if swap_weight or compile else None
+    loss = ConceptLoss(on, off, classes, rates, swap)
 
     data = [x, y, functional.pad(concepts, spare, value=torch.nan)]
     batches = Batches(data, schedule.batch_size, device, shuffle=True, rows=rows)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .model import CEM
+from .model import CEM, intervene
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class ConceptLoss:
     off_weights: Tensor  # [C]
     class_weights: Tensor  # [classes]
     rates: Tensor  # [2]: RandInt draws each example's intervention rate uniformly from this range
+    swap_weight: Tensor | None = None  # of the task loss on a row's true concepts with another row's embeddings
 
     def __call__(self, model: CEM, x: Tensor, y: Tensor, concepts: Tensor) -> Tensor:
         interventions = None
@@ -32,4 +33,11 @@ class ConceptLoss:
         errors = functional.binary_cross_entropy_with_logits(
             output.concept_logits.float(), concepts.nan_to_num(), weights, reduction="sum"
         )
-        return functional.cross_entropy(output.task_logits.float(), y, self.class_weights) + errors / len(y)
+        loss = functional.cross_entropy(output.task_logits.float(), y, self.class_weights) + errors / len(y)
+        if self.swap_weight is None or not model.training:
+            return loss
+        # On training rows the model is soon right about every concept, so RandInt alone never shows it a
+        # correction that contradicts the input. Detached, so that the backbone stays as accurate.
+        pairs, logits = model.score(output.latent.detach())
+        swapped = model.classify(pairs.roll(1, 0), intervene(logits.sigmoid().detach(), concepts))[0]
+        return loss + self.swap_weight * functional.cross_entropy(swapped.float(), y, self.class_weights)

@@ -15,7 +15,7 @@ from ..encoders.texts import Texts
 from ..errors import InputError
 from .fitted import Concept, Fitted
 
-DEFAULT_IMAGE_TEXT_MODEL = "openai/clip-vit-base-patch32"
+DEFAULT_IMAGE_TEXT_MODEL = "google/siglip-base-patch16-224"
 _MOST_WORDS, _BATCH = 100_000, 64
 
 
@@ -27,7 +27,10 @@ def _by_text(name: str, exhibits: list[Exhibit], words: list[str], device: torch
 @torch.no_grad()
 def _by_picture(name: str, exhibits: list[Exhibit], words: list[str], device: torch.device) -> tuple[Tensor, Tensor]:
     with loading(name):
-        from transformers import AutoModel, AutoProcessor
+        from transformers import AutoModel, AutoProcessor, logging
+
+        logging.set_verbosity_error()
+        logging.disable_progress_bar()
 
         net = AutoModel.from_pretrained(name, trust_remote_code=False).to(device).eval()
         processor = AutoProcessor.from_pretrained(name, trust_remote_code=False)

@@ -151,6 +151,7 @@ def _refit(fitted: Fitted, columns: list[int]) -> None:
         schedule,
         concept_weight=1.5 * model.n_concepts,
         intervention_rate=None,
+        swap_weight=fitted.record["settings"]["swap_weight"] if columns else 0,
         rows=rows,
     )
     model.backbone = backbone

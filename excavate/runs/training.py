@@ -28,6 +28,7 @@ class TrainingSettings:
     patience: int | None = None
     concept_weight: float | None = None
     intervention_rate: float | None = None
+    swap_weight: float = 0.15  # in the last training
     rarity_weights: bool = False
     jitter: bool = True  # when retraining on images that bear it
     embedding_size: int = 16
@@ -42,7 +43,9 @@ class TrainingSettings:
         )
         require(self, self.batch_size is None or self.batch_size >= 4, "batch_size ≥ 4")
         require(
-            self, min(self.weight_decay, self.concept_weight or 0) >= 0, "weight_decay and concept_weight of at least 0"
+            self,
+            min(self.weight_decay, self.concept_weight or 0, self.swap_weight) >= 0,
+            "weights and decay of at least 0",
         )
         require(self, 0 <= (self.intervention_rate or 0) <= 1, "intervention_rate from 0 to 1")
 
@@ -56,6 +59,7 @@ PAPER_TRAINING = TrainingSettings(
     patience=25,
     concept_weight=10.0,
     intervention_rate=0.25,
+    swap_weight=0.0,
     rarity_weights=True,
     jitter=False,
 )
@@ -113,6 +117,7 @@ class Training:
                 self._schedule(model, len(rows), final),
                 concept_weight=weight,
                 intervention_rate=settings.intervention_rate,
+                swap_weight=settings.swap_weight if final and labels.shape[1] else 0,
                 paper_weights=settings.rarity_weights,
                 jitter=jitter,
                 rows=rows,

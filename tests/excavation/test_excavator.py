@@ -25,6 +25,13 @@ def test_hidden_values_become_concepts(model, train, test):
     assert metrics["task_accuracy"]["final"] == (model.predict(test.x) == test.y).mean() > 0.97
 
 
+def test_corrections_win_over_the_input(quick, train, test):
+    model = quick(epochs=20).fit(train.x, train.y, train.concepts)
+    matches = [int(found["match"][5:]) - 1 for found in model.evaluate(test.x, test.y, bank=test.bank)["discovered"]]
+    states = np.hstack([test.concepts, test.bank[:, matches]])
+    assert (model.predict(np.roll(test.x, 1, 0), states) == test.y).mean() > 0.9
+
+
 def test_metrics_are_what_scikit_learn_computes(model, test):
     x = test.x + np.random.default_rng(0).normal(size=test.x.shape) * 2  # so that scores are not all 1
     logits = model.model_(torch.tensor(x, dtype=torch.float32)).concept_logits[:, 2:].detach().numpy()
