@@ -125,13 +125,15 @@ def load_table_task(options: TableOptions, seed: int) -> Task:
     if twice:
         raise InputError(f"Column {twice[0]!r} was given two parts to play. Name it once.")
 
-    labelled = as_keys(whole.cells[label]).notna().to_numpy()
+    labelled = (as_keys(whole.cells[label]).notna() & (whole.cells.count(axis=1) > 1)).to_numpy()
     table, notes = Table(whole.cells[labelled], whole.path), []
     if not labelled.any():
-        raise InputError(f"The label column {label!r} is empty.")
+        raise InputError(f"The label column {label!r} is empty, or the only one.")
     if not labelled.all():
         first = whole.cells.index[~labelled][0]
-        notes.append(f"Left out {(~labelled).sum():,} row(s) with no label, the first being row {first}")
+        notes.append(
+            f"Left out {(~labelled).sum():,} row(s) with no label or nothing else, the first being row {first}"
+        )
     y = _classes(table.cells[label])
     columns, states, concept_names = _concepts(table, provided, bank=False)
     _, truth, bank_names = _concepts(table, bank, bank=True)

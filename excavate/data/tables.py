@@ -116,7 +116,7 @@ def read_table(
 
 
 def _decoded(path: Path, encoding: str | None) -> io.StringIO:
-    return io.StringIO(path.read_bytes().decode(encoding or "utf-8-sig"), newline=None)
+    return io.StringIO(path.read_bytes().decode(encoding or "utf-8").removeprefix("\N{BYTE ORDER MARK}"), newline=None)
 
 
 def _require_size(rows: int, columns: int) -> None:
@@ -276,7 +276,9 @@ def _under_header(grid: pd.DataFrame, wanted: set[str]) -> pd.DataFrame:
     cells = _named([columns[position] for position in kept], names)
     repeats_header = np.all([column == name for (_, column), name in zip(cells.items(), names, strict=True) if name], 0)
     cells = cells[~repeats_header]
-    if len(names) < 3:
-        return cells
+    # Notes below the table fill only the first column. If that column is an input, they must also stand apart.
     only_first = (cells.notna().sum(axis=1) == 1) & cells.iloc[:, 0].notna()
-    return cells[~(only_first[::-1].cummin()[::-1] & (only_first.mean() < 0.5))]
+    notes = only_first[::-1].cummin()[::-1]
+    if fold(names[0]) in wanted or len(names) == 1:
+        notes &= (notes & (cells.index.diff() > 1)).cummax() & (only_first.mean() < 0.5)
+    return cells[~notes] if wanted else cells

@@ -50,6 +50,7 @@ def write_folder(folder: Path, description: dict[str, Any], files: dict[str, byt
         check_destination(folder, overwrite)  # another run may have ended in the meantime
         if (folder / _NEXT).exists():
             _move_out(folder)
+        shutil.rmtree(folder / _WRITING, ignore_errors=True)  # left by a run that was killed
         try:
             for name in FILES:
                 write_whole(folder / _WRITING / name, files[name])

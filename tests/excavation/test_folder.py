@@ -105,4 +105,6 @@ def test_a_kill_while_one_run_replaces_another_leaves_a_whole_run(model, tmp_pat
         with pytest.raises(KeyboardInterrupt):
             renamed.save(tmp_path, overwrite=True)
     assert load(tmp_path).concepts_ == renamed.concepts_
+    (tmp_path / ".writing").mkdir()
+    (tmp_path / ".writing" / ".run.json.1.partial").touch()
     assert sorted(contents(model.save(tmp_path, overwrite=True))) == sorted(FILES)

@@ -8,6 +8,7 @@ from excavate import InputError
 from excavate.data.cells import as_numbers
 from excavate.data.own import TableOptions, load_table_task
 from excavate.data.splits import Part, assign_parts
+from excavate.data.tables import read_table
 from excavate.encoders.columns import Columns
 
 ROLES = {"label": "total", "concepts": ["a high", "b high"], "bank": ["a", "b"]}
@@ -76,6 +77,11 @@ def test_what_becomes_a_feature(frame, tmp_path):
     encoder = Columns.of(task.train.x)
     assert {"m3 is empty", "site = Zürich"} < set(encoder.names)
     assert_array_equal(np.isnan(task.train.concepts[:, 0]), frame["a high"].isna()[task.train.x.index - 2])
+
+
+def test_last_rows_with_only_their_input_are_not_taken_for_notes(tmp_path):
+    (tmp_path / "t.csv").write_text("text,a,b\none,1,0\ntwo,0,1\nthree,1,1\nfour,,\n\nSource: the lab,,\n")
+    assert read_table(tmp_path / "t.csv", ["text"]).cells.text.tolist() == ["one", "two", "three", "four"]
 
 
 def test_arrays_of_an_npz_file(tmp_path):
