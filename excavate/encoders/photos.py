@@ -77,8 +77,6 @@ class Pixels(_Files):
 class Photos(_Files, Pretrained):
     """``options`` are those of ``ImageEncoder``."""
 
-    fine_tuning_rate = 2e-4
-
     def __init__(
         self,
         name: str,

@@ -32,7 +32,6 @@ class Pretrained(Encoder):
     """The network is loaded when first needed. ``tuned`` holds its weights if they are no longer the published ones."""
 
     slow = True
-    fine_tuning_rate: float
 
     def __init__(self, name: str, device: torch.device, tuned: dict[str, Tensor] | None = None) -> None:
         self.name, self.device, self.tuned = name, device, tuned or {}

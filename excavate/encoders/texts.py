@@ -22,8 +22,6 @@ WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]
 
 
 class Texts(Pretrained):
-    fine_tuning_rate = 5e-5
-
     def build(self) -> nn.Module:
         return TextEncoder(self.name)
 

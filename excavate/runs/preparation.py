@@ -1,7 +1,7 @@
 """Checks what ``fit`` was given, before any training, and lays it out on the device."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ from .journal import Journal, Outcome, Report
 from .training import TrainingData, fill_slots
 
 _FEWEST_ROWS = 20
-_HEAD_RATE = 2e-3
+_HEAD_RATE, _PRETRAINED_RATE = 2e-3, 5e-5
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,13 @@ class _Reading(nn.Module):
         super().__init__()
         self.encoder, self.rows, self.net = encoder, rows, encoder.net
 
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for module in self.modules():
+            if isinstance(module, nn.BatchNorm2d):  # a few small batches would spoil the published statistics
+                module.eval()
+        return self
+
     def forward(self, numbers: Tensor) -> Tensor:
         return self.net(self.encoder.prepare(self.rows, numbers.tolist()).to(self.encoder.device))
 
@@ -87,7 +94,7 @@ def fine_tune(encoder: Pretrained, given: Labelled, epochs: int, journal: Journa
     def run(report: Report) -> Outcome:
         reading, numbers = _Reading(encoder, given.rows), torch.arange(len(given.y), device=journal.device)
         for parameter in reading.parameters():
-            vars(parameter)["learning_rate_scale"] = encoder.fine_tuning_rate / _HEAD_RATE
+            vars(parameter)["learning_rate_scale"] = _PRETRAINED_RATE / _HEAD_RATE
         width, slots = latent_size(reading, numbers[:2]), max(given.concepts.shape[1], 1)
         model = CEM(nn.Sequential(reading, nn.BatchNorm1d(width)), width, slots, given.n_classes).to(journal.device)
         fit_cem(
