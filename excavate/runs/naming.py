@@ -69,7 +69,7 @@ def suggested(fitted: Fitted, words: Sequence[str], model: str | None, device: t
         concept
         if concept.provided or not concept.prototypes
         else replace(
-            concept, suggestion=words[int(fit[[position[row] for row in concept.prototypes]].median(0).values.argmax())]
+            concept, suggestion=words[int(fit[[position[row] for row in concept.prototypes]].mean(0).argmax())]
         )
         for concept in fitted.concepts
     ]

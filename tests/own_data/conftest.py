@@ -91,6 +91,9 @@ def text_model(tmp_path_factory, tokeniser):
     folder = tmp_path_factory.mktemp("bert")
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-    transformers.BertModel(transformers.BertConfig(vocab_size=len(tokeniser), **sizes)).save_pretrained(folder)
+    net = transformers.BertModel(transformers.BertConfig(vocab_size=len(tokeniser), **sizes))
+    # Each token gets a direction of its own. Random ones would make some words look alike.
+    net.embeddings.word_embeddings.weight.data = torch.eye(len(tokeniser), 32)
+    net.save_pretrained(folder)
     tokeniser.save_pretrained(folder)
     return str(folder)

@@ -111,7 +111,7 @@ def test_texts_from_table_to_suggested_names(command, text_model, tmp_path, fine
     random = np.random.default_rng(0)
     colours = random.choice(list(COLOURS), 600)
     texts = [f"{random.choice(['the', 'a'])} {colour}\n{colour} <b>" for colour in colours]
-    texts[:3] = "", "cat " * 50_000, "猫 кошка"
+    texts[:3] = "", f"{colours[1]} " * 50_000, "猫 кошка"
     frame = pd.DataFrame({"text": texts, "colour": colours, "warm": np.isin(colours, ["red", "pink"])})
     frame.to_csv(tmp_path / "t.csv", index=False)
     roles = ["--label", "colour", "--concepts", "warm", "--text-column", "text", "--backbone", text_model, *fine_tune]
