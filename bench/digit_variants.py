@@ -10,7 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from excavate import Excavator
-from excavate.data.tasks import TASKS, data_folder
+from excavate.data.digits import mnist_pools, small_digit_pools
+from excavate.data.tasks import data_folder
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ def draw(variant, pool, random):
 
 def run(variant, task, seed):
     random = np.random.default_rng(seed)
-    train, _, test = TASKS[task](data_folder(), random)
+    train, _, test = {"digits-add": small_digit_pools, "mnist-add": mnist_pools}[task](data_folder(), random)
     x, y, concepts, bank = draw(variant, train, random)
     y = np.where(random.random(len(y)) < variant.wrong_labels, random.permutation(y), y)
     model = Excavator(seed=seed, progress=False).fit(x, y, concepts)

@@ -33,7 +33,8 @@ def _stored(name, make):
 def _cem_embeddings():
     """One concept's embeddings, in a CEM trained on digits-add with the provided concepts alone."""
     from excavate import Excavator
-    from excavate.data.tasks import load_task, small_digit_pools
+    from excavate.data.digits import small_digit_pools
+    from excavate.data.tasks import load_task
     from excavate_cem import run_cem
 
     train = load_task("digits-add").train

@@ -65,12 +65,19 @@ class MostlyLinear(nn.Module):
 
     def __init__(self, inputs: int) -> None:
         super().__init__()
+        self.dropout = nn.Dropout(0.0)
         self.direct = nn.Linear(inputs, LATENT_SIZE, bias=False)
         self.hidden = nn.Sequential(nn.Linear(inputs, 256, bias=False), nn.BatchNorm1d(256), nn.ReLU(), nn.Dropout(0.1))
         self.correction = nn.Linear(256, LATENT_SIZE, bias=False)
         nn.init.zeros_(self.correction.weight)
 
+    def adapt(self, x: Tensor) -> None:
+        # With about as many features as rows, as a pretrained network gives, most of a fit is noise.
+        crowding = x[0].numel() / len(x)
+        self.dropout.p = 0.6 * min(crowding, 1) if crowding > 0.2 else 0.0
+
     def forward(self, x: Tensor) -> Tensor:
+        x = self.dropout(x)
         return self.direct(x) + 0.3 * self.correction(self.hidden(x))
 
 
@@ -137,7 +144,7 @@ def build_backbone(
     backbone = paper_cnn(shape, outputs) if name == "paper-cnn" else BACKBONES[name](shape)
     vars(backbone).update(builtin_name=name, input_shape=tuple(shape))  # lets a saved model rebuild it
     for module in backbone.modules():
-        if isinstance(module, Standardise) and x is not None:
+        if isinstance(module, Standardise | MostlyLinear) and x is not None:
             module.adapt(x)
     return backbone.to(memory_format=torch.channels_last)
 

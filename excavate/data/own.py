@@ -14,7 +14,7 @@ from .cells import ConceptColumn, as_keys, as_numbers, decimal_mark, refuse_cell
 from .images import check_images
 from .splits import Part, assign_parts
 from .tables import Table, read_table
-from .tasks import Split, Task
+from .task import Split, Task
 
 _ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|guid)$|^id[\W_]|^(index|idx|row|key|#|unnamed.*)$)|[a-z](Id|ID)$")
 _SPLIT_NAME = re.compile(r"train(ing)?|test(ing)?|val(id(ation)?)?|dev")

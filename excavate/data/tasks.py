@@ -1,97 +1,47 @@
-"""The built-in tasks: data, provided concepts, and a bank of concepts that discovery should find."""
+"""The built-in tasks, with what the paper's Appendices B and D fix for each."""
 
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..errors import InputError
-from .mnist import read_mnist
+from .animals import awa_task, cub_task
+from .digits import addition_task, mnist_pools, small_digit_pools
+from .dsprites import dsprites_task
+from .task import Task
+
+PAPER_PHOTO_MODEL = "resnet34.tv_in1k"
 
 
 @dataclass(frozen=True)
-class Split:
-    x: Any  # an array, a data frame, paths or texts
-    y: np.ndarray
-    concepts: np.ndarray
-    bank: np.ndarray | None
+class Definition:
+    load: Callable[[Path | None, np.random.Generator], Task]
+    batch_size: int = 2048
+    epochs: int = 300
+    subconcepts: bool = True
+    photos: bool = False
+
+    def arguments(self, schedule: str) -> dict[str, Any]:
+        """What ``Excavator`` takes for this task, unless the user says otherwise."""
+        arguments: dict[str, Any] = {"subconcepts": self.subconcepts}
+        if schedule == "paper":
+            arguments |= {"batch_size": self.batch_size, "epochs": self.epochs}
+        if self.photos:
+            arguments["backbone"] = "paper-resnet" if schedule == "paper" else PAPER_PHOTO_MODEL
+        return arguments
 
 
-@dataclass(frozen=True)
-class Task:
-    train: Split
-    validation: Split | None
-    test: Split
-    concept_names: list[str]
-    bank_names: list[str]
-    held_out: np.ndarray | None = None  # which training rows confirm discoveries, where there is no validation split
-    source: dict[str, Any] | None = None  # how a table was read, for reading more like it
-    notes: list[str] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
-class DigitPool:
-    """The images from which one split's examples are drawn."""
-
-    images: np.ndarray
-    digits: np.ndarray
-    brightest: int
-    examples: int
-
-    def draw(self, digits: Sequence[int], places: int, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Images with one digit in each channel, drawn with replacement, and those digits' values."""
-        rows = random.choice(np.flatnonzero(np.isin(self.digits, digits)), (self.examples, places))
-        return np.divide(self.images[rows], self.brightest, dtype=np.float32), self.digits[rows].astype(np.int64)
-
-
-Pools = tuple[DigitPool, DigitPool | None, DigitPool]  # train, validation, test
-
-
-def small_digit_pools(_: Path | None, random: np.random.Generator) -> Pools:
-    from sklearn.datasets import load_digits
-
-    data = load_digits()
-    parts = np.split(random.permutation(len(data.target)), [1300])
-    train, test = (DigitPool(data.images[rows], data.target[rows], 16, 5000) for rows in parts)
-    return train, None, test
-
-
-def mnist_pools(data: Path | None, random: np.random.Generator) -> Pools:
-    """As in Appendix C.1 of the paper."""
-    (images, digits), test = (read_mnist(data, part) for part in ("train", "t10k"))
-    fit, held = np.split(random.permutation(len(digits)), [len(digits) * 4 // 5])
-    return (
-        DigitPool(images[fit], digits[fit], 255, 10_000),
-        DigitPool(images[held], digits[held], 255, 2_000),
-        DigitPool(*test, 255, 10_000),
-    )
-
-
-def _addition(pools: Pools, random: np.random.Generator) -> Task:
-    """Two digits from 0 to 6. The label is their sum, and we are told only whether each is above 3."""
-    digits, places = range(7), ("first digit", "second digit")
-
-    def split(pool: DigitPool) -> Split:
-        x, values = pool.draw(digits, len(places), random)
-        bank = (values[:, :, None] == digits).reshape(len(x), -1)
-        return Split(x, values.sum(1), (values > 3).astype(np.float32), bank.astype(np.float32))
-
-    train, validation, test = pools
-    return Task(
-        split(train),
-        split(validation) if validation else None,
-        split(test),
-        [f"{place} > 3" for place in places],
-        [f"{place} is {digit}" for place in places for digit in digits],
-    )
-
-
-TASKS: dict[str, Callable[[Path | None, np.random.Generator], Pools]] = {
-    "digits-add": small_digit_pools,
-    "mnist-add": mnist_pools,
+TASKS = {
+    "digits-add": Definition(partial(addition_task, small_digit_pools)),
+    "mnist-add": Definition(partial(addition_task, mnist_pools)),
+    "dsprites": Definition(dsprites_task, batch_size=256),
+    "cub": Definition(cub_task, batch_size=128, epochs=150, photos=True),
+    "awa": Definition(awa_task, batch_size=128, epochs=150, subconcepts=False, photos=True),
 }
 
 
@@ -100,9 +50,12 @@ def data_folder(data: str | Path | None = None) -> Path | None:
     return Path(data).expanduser() if data else None
 
 
+def definition(name: str) -> Definition:
+    if name not in TASKS:
+        raise InputError(f"Unknown task {name!r}. Choose {', '.join(TASKS)}.")
+    return TASKS[name]
+
+
 def load_task(name: str, data: str | Path | None = None, seed: int = 0) -> Task:
     """Draw a built-in task's examples. ``data`` defaults to ``EXCAVATE_DATA``."""
-    if name not in TASKS:
-        raise InputError(f"Unknown task {name!r}. Choose {' or '.join(TASKS)}.")
-    random = np.random.default_rng(seed)
-    return _addition(TASKS[name](data_folder(data), random), random)
+    return definition(name).load(data_folder(data), np.random.default_rng(seed))

@@ -11,7 +11,7 @@ from excavate_kernels import kmeans_sweep
 
 from ..seeding import draw_seed
 from .discriminant import Discriminant
-from .geometry import Exclusivity, alike_but_for_means, cluster_means, dips_between, is_product, recurrence
+from .geometry import Axis, Exclusivity, alike_but_for_means, cluster_means, dips_between, is_product, recurrence
 from .sets import EmbeddingSet
 from .settings import SplitSettings
 from .views import root_views, set_views, structureless
@@ -33,6 +33,7 @@ class Partition:
     separated: bool = False  # the density dips between every two clusters
     doubtful: bool = False  # some of its clusters may differ only by a cross-cutting factor
     graded: bool = False  # the two ends of a direction, not clusters
+    unsure: Tensor | None = None  # bool [N]: rows of the set that may belong to any cluster, or to none
 
     @classmethod
     def whole(cls, rows: EmbeddingSet) -> "Partition":
@@ -52,20 +53,24 @@ class Partition:
 
 
 def subconcept_candidates(
-    rows: EmbeddingSet, embeddings: Tensor, latent: Tensor, trusted: Tensor, settings: SplitSettings
+    rows: EmbeddingSet, embeddings: Tensor, latent: Tensor, axis: Axis, trusted: Tensor, settings: SplitSettings
 ) -> list[Partition]:
-    """Partitions of one side of a concept, whose ``embeddings`` are ``[N, E]``."""
+    """Partitions of one side of a concept, whose ``embeddings`` are ``[N, E]`` and whose own direction is ``axis``."""
     if len(rows.rows) < settings.min_set_size or len(latent) - len(rows.rows) < 2 * MIN_CLUSTER:
         return []
     E = embeddings.shape[1]
     both = torch.cat([embeddings, latent], 1)
     inside, outside = both[rows.inside], both[~rows.inside]
-    real, null = set_views(inside, outside, E), set_views(structureless(inside), outside, E)
+    real, null = (
+        [*set_views(each, outside, E), each[:, E:] @ axis.reading[:, None]] for each in (inside, structureless(inside))
+    )
     exclusivity = Exclusivity(inside[:, E:], outside[:, E:])
     found = []
     for partition, means in _recurring(rows, inside[:, E:], real, null, trusted, settings):
         least, most = map(float, exclusivity.of_pairs(means).aminmax())
-        if least >= _MIN_EXCLUSIVITY:
+        if axis.holds(means):
+            found.append(partition)
+        elif least >= _MIN_EXCLUSIVITY:
             found.append(replace(partition, doubtful=least < most / 6))
     return found
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+_MOST_FEATURES = 2048
+
 
 @dataclass(frozen=True)
 class Evidence:
@@ -21,6 +23,11 @@ class Evidence:
 
     def take(self, rows: Tensor) -> "Evidence":
         return Evidence(*(None if part is None else part[rows] for part in vars(self).values()))  # type: ignore[arg-type]
+
+    @property
+    def features(self) -> Tensor:
+        """A trained latent has partly memorised the labels, so the inputs serve better where they are vectors."""
+        return self.inputs if self.inputs is not None and self.inputs.shape[1] <= _MOST_FEATURES else self.latent
 
     @property
     def trusted(self) -> Tensor:

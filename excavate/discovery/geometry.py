@@ -51,6 +51,26 @@ class Exclusivity:
         return (against_outside / against_inside.clamp(min=1e-12)).square()
 
 
+class Axis:
+    """The line from a concept's off rows to its on rows.
+
+    If the concept is a threshold on a scale ("big"), the scale's other steps lie on that line too, on both sides.
+    """
+
+    def __init__(self, latent: Tensor, on: Tensor) -> None:
+        means = cluster_means(latent, on.long(), 2)
+        self.direction = functional.normalize(means[1] - means[0], dim=0)
+        within = covariance(latent - means[on.long()])
+        whiten = whitener(within, 0.03 * within.diagonal().mean())
+        # Reads the position on the line with the least noise from other factors.
+        self.reading = functional.normalize(whiten @ (whiten.T @ self.direction), dim=0)
+
+    def holds(self, means: Tensor) -> bool:
+        """Whether these cluster centres differ along the line and in little else."""
+        offsets = means - means.mean(0)
+        return bool((offsets @ self.direction).square().sum() > 0.6 * offsets.square().sum())
+
+
 def alike_but_for_means(rows: Tensor, clusters: Tensor) -> bool:
     """Whether two clusters have the same shape, as they do on either side of an independent factor."""
     first, second = (covariance(rows[clusters == j]) for j in (0, 1))

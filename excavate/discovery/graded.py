@@ -15,9 +15,9 @@ from .evidence import Evidence
 from .geometry import recurrence
 from .sets import EmbeddingSet
 from .settings import SplitSettings
+from .views import standardised
 
 _RIDGE = 8  # in rows for each feature
-_MOST_FEATURES = 2048
 _CHANCE = 0.05  # that any set is split for nothing
 
 
@@ -30,15 +30,9 @@ def _ridge(x: Tensor, targets: Tensor, rows: Tensor, strength: float) -> Tensor:
     return x @ weights + (level - mean @ weights)
 
 
-def _standardised(x: Tensor) -> Tensor:
-    return ((x - x.mean(0)) / x.std(0)).nan_to_num(0, 0, 0)
-
-
 def graded_splits(evidence: Evidence, sets: list[EmbeddingSet], settings: SplitSettings) -> list[Partition]:
     assert evidence.y is not None
-    # A trained latent has partly memorised the labels, so the model's inputs serve better where they are vectors.
-    inputs = evidence.inputs
-    x = _standardised(inputs if inputs is not None and inputs.shape[1] <= _MOST_FEATURES else evidence.latent)
+    x = standardised(evidence.features)
     classes, strength = functional.one_hot(evidence.y).float(), _RIDGE * x.shape[1]
     unseen = evidence.unseen if evidence.unseen is not None else torch.rand_like(x[:, 0]) < 0.2
     everywhere = _ridge(x, classes, ~unseen, strength)

@@ -1,20 +1,21 @@
 """The split method's search for partitions: those that the task needs, and those that are plain to see."""
 
-import torch
-from torch import Tensor
-from torch.nn import functional
+import math
+from dataclasses import replace
 
-from .candidates import Partition, root_candidates, subconcept_candidates
-from .description import cells_of, row_costs
+import torch
+
+from .candidates import Partition
 from .evidence import Evidence
-from .geometry import same_in_every_cell
+from .finder import Candidates, Finder
+from .geometry import Exclusivity, cluster_means
+from .peeling import TANGLED, peel
 from .refine import without_each_cluster
 from .selection import Selection
-from .sets import EmbeddingSet, embedding_sets
 from .settings import SplitSettings
-from .views import remove_known
 
 _MOST_ROOT_FACTORS = 6
+_PLAINLY_EXCLUSIVE = 10
 
 
 class Search:
@@ -22,14 +23,9 @@ class Search:
         self.evidence, self.settings, self.trusted = evidence, settings, evidence.trusted
         y = torch.zeros_like(self.trusted, dtype=torch.long) if evidence.y is None else evidence.y
         self.selection = Selection(y, settings.price)
-        self.options: dict[EmbeddingSet, list[Partition]] = {}
-        for rows in embedding_sets(evidence.probabilities):
-            assert rows.concept is not None
-            self.options[rows] = []
-            if rows.side or n_provided is None or rows.concept < n_provided:
-                embeddings = evidence.embeddings[:, rows.concept]
-                self.options[rows] = subconcept_candidates(rows, embeddings, evidence.latent, self.trusted, settings)
-        self.wholes = {rows: Partition.whole(rows) for rows in self.options}
+        self.finder = finder = Finder(evidence, settings, n_provided)
+        self.options: Candidates = {rows: [] for rows in finder.sets} | finder.subconcepts(finder.searched, [])
+        self.wholes = {rows: Partition.whole(rows) for rows in finder.sets}
 
     def for_the_task(self) -> list[Partition]:
         """The partitions that explain the task labels, the most telling first."""
@@ -43,12 +39,18 @@ class Search:
             clean = self._tightest(self.settings.max_clusters, doubtful=False)
             kept = self._select(clean, {p.set: [p] if p.k > 1 else [] for p in clean})
             selection = min(map(self._with_roots, [selection, kept]), key=Selection.total)
+        for coarse in (False, True):
+            suspect = [p for p in selection.splits if p.doubtful or not p.separated or p.set.concept is None]
+            tangled = selection.cost() + selection.overlap() > TANGLED
+            if any(p.k > 2 for p in suspect) or (not coarse and (suspect or tangled)):
+                selection = min(self._peeled(coarse=coarse), selection, key=Selection.total)
         self.selection = selection
         for partition in selection.splits:
             self._prune(partition)
         if self.evidence.unseen is not None:
             for partition in [p for p in selection.splits if not selection.confirmed(p, self.trusted)]:
                 selection.choose(partition.set, [])
+        self._attach_roots(selection)
         return sorted(selection.splits, key=lambda p: -float(selection.savings(p).mean()))
 
     def _tightest(self, most: int, *, doubtful: bool = True) -> tuple[Partition, ...]:
@@ -62,7 +64,7 @@ class Search:
             for rows, options in self.options.items()
         )
 
-    def _select(self, start: tuple[Partition, ...], options: dict[EmbeddingSet, list[Partition]]) -> Selection:
+    def _select(self, start: tuple[Partition, ...], options: Candidates) -> Selection:
         selection = Selection(self.selection.y, self.settings.price, {p.set: p for p in start})
         selection.settle(options)
         return selection
@@ -77,14 +79,45 @@ class Search:
     def _with_roots(self, selection: Selection) -> Selection:
         options = dict(self.options)
         for _ in range(_MOST_ROOT_FACTORS):
-            roots = self._cross_cutting(selection.splits) if selection.cost() > self.settings.price else []
+            roots = self.finder.cross_cutting(selection.splits) if selection.cost() > self.settings.price else []
             if not roots or not selection.choose(roots[0].set, roots):
                 break
             options[roots[0].set] = roots
+        return self._settled(selection, options)
+
+    def _peeled(self, *, coarse: bool) -> Selection:
+        known, options = peel(self.finder, self.options, self.selection.y, coarse=coarse)
+        start = {rows: whole for rows, whole in self.wholes.items() if rows in options} | {p.set: p for p in known}
+        return self._settled(Selection(self.selection.y, self.settings.price, start), options)
+
+    @staticmethod
+    def _settled(selection: Selection, options: Candidates) -> Selection:
         selection.settle(options)
         for rows in [p.set for p in selection.splits if p.set.concept is None]:
             selection.drop_if_replaceable([rows], options)
         return selection
+
+    def _attach_roots(self, selection: Selection) -> None:
+        """Cut a factor in two by a concept that has no split of its own, if it is really that concept's detail."""
+        latent = self.evidence.latent
+        for root in [p for p in selection.splits if p.set.concept is None]:
+            split, rivals = {p.set.concept for p in selection.splits}, []
+            for concept, axis in enumerate(self.finder.axes):
+                sides = [rows for rows in self.finder.searched if rows.concept == concept and concept not in split]
+                cuts = [replace(root, set=rows).with_clusters(root.labels[rows.rows] - 1, root.k) for rows in sides]
+                halves = [cut for cut in cuts if cut]
+                if len(halves) < 2:
+                    continue
+                means = [cluster_means(latent[p.set.rows], p.clusters, p.k) for p in halves]
+                exclusivity = min(
+                    float(Exclusivity(latent[p.set.inside], latent[~p.set.inside]).of_pairs(centres).min())
+                    for p, centres in zip(halves, means, strict=True)
+                )
+                rivals.append((math.inf if all(map(axis.holds, means)) else exclusivity, halves))
+            strength, halves = max(rivals, key=lambda rival: rival[0], default=(0, []))
+            if strength >= _PLAINLY_EXCLUSIVE:
+                del selection.chosen[root.set]
+                selection.chosen |= {p.set: p for p in halves}
 
     def _prune(self, partition: Partition | None) -> None:
         """Dissolve, one by one, the clusters that are not worth their price."""
@@ -107,28 +140,8 @@ class Search:
 
         for rows, options in self.options.items():
             if rows not in taken:
-                add_best(self._not_determined(options, chosen + found))
+                add_best(self.finder.not_determined(options, chosen + found))
         for _ in range(_MOST_ROOT_FACTORS):
-            if not add_best(self._cross_cutting(chosen + found)):
+            if not add_best(self.finder.cross_cutting(chosen + found)):
                 break
         return found
-
-    def _cross_cutting(self, known: list[Partition]) -> list[Partition]:
-        """Root partitions that are new, and one factor whatever the known concepts' states."""
-        on = self.evidence.probabilities >= 0.5
-        states = torch.cat([on, *(functional.one_hot(p.labels, p.k + 1) for p in known)], 1).float()
-        residual = remove_known(self.evidence.latent, states)
-        options = self._not_determined(root_candidates(residual, self.trusted, self.settings), known)
-        cells = self._cells(known)
-        return [p for p in options if same_in_every_cell(residual, p.clusters, cells)]
-
-    def _cells(self, known: list[Partition]) -> Tensor:
-        on = (self.evidence.probabilities >= 0.5).long()
-        return cells_of([*on.T, *(p.labels for p in known)], self.selection.y)
-
-    def _not_determined(self, options: list[Partition], known: list[Partition]) -> list[Partition]:
-        """The options whose labels keep half of their cost, given the model's concepts and ``known``."""
-        cells = self._cells(known)
-        return [
-            p for p in options if row_costs(cells, p.labels).sum() > row_costs(p.set.inside.long(), p.labels).sum() / 2
-        ]

@@ -17,6 +17,7 @@ from .sets import EmbeddingSet
 Options = Mapping[EmbeddingSet, Sequence[Partition]]
 
 _TIGHTNESS_BONUS = 2.5  # in prices, for each unit of silhouette
+_GROWTH = 1.2  # above 1, so that two small factors are cheaper than the clusters of their sum
 
 
 @dataclass
@@ -43,7 +44,7 @@ class Selection:
 
     def total(self) -> float:
         """The cost with all that is chosen paid for, by which whole selections are compared."""
-        return self.cost() + self.overlap() + self.price * sum(p.k for p in self.chosen.values())
+        return self.cost() + self.overlap() + self.price * sum(p.k**_GROWTH for p in self.chosen.values())
 
     def choose(self, key: EmbeddingSet, options: Sequence[Partition]) -> bool:
         """Give one set its best option, the others staying as they are. Returns whether it changed."""

@@ -1,5 +1,6 @@
 """The split method: one round of discovery on a trained model's embeddings."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
@@ -11,6 +12,7 @@ from .candidates import Partition
 from .description import cells_of, row_costs
 from .evidence import Evidence
 from .graded import graded_splits
+from .kinship import class_groups, follows_class, most_groups
 from .refine import log_odds, reconcile
 from .result import Discovery, Origin
 from .search import Search
@@ -19,6 +21,7 @@ from .settings import SplitSettings
 from .views import compact
 
 EXPLAINED = 0.1  # nats per row; less than this left in the task labels is mostly the model's own errors
+_SETTLED = 0.1
 _SEARCH_ROWS = 12_000
 
 
@@ -34,7 +37,11 @@ def split_concepts(
     N, device = len(evidence.latent), evidence.latent.device
     sample = evidence.take(torch.randperm(N, device=device)[:_SEARCH_ROWS]) if N > _SEARCH_ROWS else evidence
     search = Search(sample, settings, n_provided)
-    partitions = search.for_the_task() if sample.y is not None else []
+    first_level = n_provided in (None, evidence.probabilities.shape[1])
+    by_class = first_level and follows_class(evidence)
+    # What little of the class such concepts leave open, one or two species would settle: no concept at all.
+    settled = by_class and _share_left(evidence) < _SETTLED
+    partitions = search.for_the_task() if sample.y is not None and not settled else []
     context = [p for p in search.selection.chosen.values() if p.k == 1]
     extras = search.evident(partitions)
     if sample is not evidence:
@@ -43,17 +50,30 @@ def split_concepts(
         )
 
     unexplained = None
-    if evidence.y is not None:
+    if evidence.y is not None and not settled:
         known = [p.labels for p in context]
         for _ in range(2 if partitions else 0):
             partitions = reconcile(partitions, known, evidence.latent, evidence.y)
         cells = cells_of([*known, *(p.labels for p in partitions)], evidence.y)
         costs = row_costs(cells, evidence.y)[0]
         unexplained = float(costs.mean())
-        if costs[evidence.trusted].mean() > row_costs(torch.zeros_like(cells), evidence.y).mean() / 2:
-            partitions = _with_graded(partitions, extras, evidence, settings, n_provided)
-    labels, origins = _distinct_concepts(partitions + extras, evidence, settings, max_concepts)
+        if first_level and costs[evidence.trusted].mean() > row_costs(torch.zeros_like(cells), evidence.y).mean() / 2:
+            partitions = _with_graded(partitions, extras, evidence, settings)
+    concepts = _Concepts(evidence, settings, max_concepts)
+    concepts.add(partitions)
+    if by_class and evidence.y is not None:
+        concepts.add(class_groups(evidence, settings), max_concepts or most_groups(int(evidence.y.max()) + 1))
+    concepts.add(extras)
+    labels, origins = concepts.labels, concepts.origins
     return Discovery(labels, origins, unexplained, None if origins else _why_none(search, unexplained))
+
+
+def _share_left(evidence: Evidence) -> float:
+    """Of the label's entropy, once the concepts' states are known."""
+    y = evidence.y
+    assert y is not None
+    cells = cells_of(list((evidence.probabilities >= 0.5).long().T), y)
+    return float(row_costs(cells, y).mean() / row_costs(torch.zeros_like(y), y).mean())
 
 
 def _with_graded(
@@ -61,18 +81,12 @@ def _with_graded(
     extras: list[Partition],
     evidence: Evidence,
     settings: SplitSettings,
-    n_provided: int | None,
 ) -> list[Partition]:
     """Where clusters leave most of the label unexplained, graded splits replace those that only slice a continuum."""
     apart = [p for p in partitions if p.separated]
     taken = {p.set.concept for p in apart + extras if p.set.side}
-    sets = [
-        rows
-        for rows in embedding_sets(evidence.probabilities[:, :n_provided])
-        if rows.side and rows.concept not in taken
-    ]
-    first_level = n_provided in (None, evidence.probabilities.shape[1])
-    graded = graded_splits(evidence, sets, settings) if sets and first_level else []
+    sets = [rows for rows in embedding_sets(evidence.probabilities) if rows.side and rows.concept not in taken]
+    graded = graded_splits(evidence, sets, settings) if sets else []
     return apart + graded if graded else partitions
 
 
@@ -114,17 +128,26 @@ def _in_order(partition: Partition, magnitude: Tensor | None) -> list[Tensor]:
     return masks
 
 
-def _distinct_concepts(
-    partitions: list[Partition], evidence: Evidence, settings: SplitSettings, limit: int | None
-) -> tuple[Tensor, list[Origin]]:
+class _Concepts:
     """One concept for each cluster that repeats no earlier concept, nor its complement."""
-    columns = (evidence.probabilities >= 0.5).float()
-    origins: list[Origin] = []
-    for partition in partitions:
-        for mask in _in_order(partition, evidence.magnitude):
-            label = mask.float().where(partition.set.inside, 0.0 if settings.subconcepts else torch.nan)[:, None]
-            repeats = columns.shape[1] and agreement_matrix(label, columns).abs().max() >= settings.duplicate_mcc
-            if not repeats and len(origins) != limit:
-                columns = torch.cat([columns, label], 1)
-                origins.append(Origin(partition.set.concept, partition.set.side, partition.stability, partition.graded))
-    return columns[:, evidence.probabilities.shape[1] :], origins
+
+    def __init__(self, evidence: Evidence, settings: SplitSettings, limit: int | None) -> None:
+        self.magnitude, self.settings, self.limit = evidence.magnitude, settings, limit
+        self.columns = (evidence.probabilities >= 0.5).float()
+        self.labels = self.columns[:, :0]
+        self.origins: list[Origin] = []
+
+    def add(self, partitions: Iterable[Partition], most: int | None = None) -> None:
+        ends = (self.limit, None if most is None else len(self.origins) + most)
+        for partition in partitions:
+            rows = partition.set
+            for mask in _in_order(partition, self.magnitude):
+                if len(self.origins) in ends:
+                    return
+                label = mask.float().where(rows.inside, 0.0 if self.settings.subconcepts else torch.nan)[:, None]
+                taught = label if partition.unsure is None else label.masked_fill(partition.unsure[:, None], torch.nan)
+                alike = agreement_matrix(label, self.columns).abs().max() if self.columns.shape[1] else 0
+                if not alike >= self.settings.duplicate_mcc:
+                    self.columns = torch.cat([self.columns, label], 1)
+                    self.labels = torch.cat([self.labels, taught], 1)
+                    self.origins.append(Origin(rows.concept, rows.side, partition.stability, partition.graded))

@@ -12,6 +12,10 @@ def covariance(x: Tensor) -> Tensor:
     return centred.T @ centred / max(len(x) - 1, 1)
 
 
+def standardised(x: Tensor) -> Tensor:
+    return ((x - x.mean(0)) / x.std(0)).nan_to_num(0, 0, 0)
+
+
 def _eigen(symmetric: Tensor) -> tuple[Tensor, Tensor]:
     """Eigenvalues and eigenvectors, largest first."""
     if symmetric.device.type == "mps":  # it has neither eigh nor float64
@@ -71,6 +75,12 @@ def remove_known(latent: Tensor, states: Tensor) -> Tensor:
         return latent
     basis = (states - states.mean(0)) @ whitener(covariance(states), latent.new_tensor(1e-5))
     return latent - basis @ (basis.T @ latent) / len(latent)
+
+
+def centred_in_cells(x: Tensor, cells: Tensor) -> Tensor:
+    """Each row less its cell's mean. A small cell's mean is mostly its own rows' noise, and is trusted less."""
+    sizes = cells.bincount()
+    return x - (x.new_zeros(len(sizes), x.shape[1]).index_add_(0, cells, x) / (sizes[:, None] + 5))[cells]
 
 
 def structureless(x: Tensor) -> Tensor:

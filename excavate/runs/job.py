@@ -11,7 +11,8 @@ from typing import Any
 
 from excavate_cem import import_cem
 
-from ..data.tasks import Task, data_folder, load_task
+from ..data.task import Task
+from ..data.tasks import data_folder, load_task
 from ..errors import InputError, as_input_error
 from .excavator import Excavator
 from .files import LOCK, locked, write_whole, writing
