@@ -1,20 +1,24 @@
 """Concept Embedding Models, their backbones, and the trainer."""
 
 from .backbones import BACKBONES, build_backbone, latent_size
+from .baselines import CBM, BlackBox
 from .batches import Batches, place
 from .checkpoints import import_cem
 from .fitting import fit_cem, run_cem
 from .loss import ConceptLoss
-from .model import CEM, CEMOutput, Layout
+from .model import CEM, CEMOutput, ConceptModel, Layout
 from .pretrained import ImageEncoder, TextEncoder
 from .trainer import Schedule, train
 
 __all__ = [
     "BACKBONES",
+    "CBM",
     "CEM",
     "Batches",
+    "BlackBox",
     "CEMOutput",
     "ConceptLoss",
+    "ConceptModel",
     "ImageEncoder",
     "Layout",
     "Schedule",

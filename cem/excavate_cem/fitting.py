@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from .batches import Batches, Jittered
 from .loss import ConceptLoss
-from .model import CEM, CEMOutput
+from .model import CEM, CEMOutput, ConceptModel
 from .trainer import Schedule, train, worth_compiling
 
 _SMALLEST_BUCKET = 32
@@ -32,7 +32,7 @@ def _weights(y: Tensor, concepts: Tensor, n_classes: int, paper: bool) -> tuple[
 
 
 def fit_cem(
-    model: CEM,
+    model: ConceptModel,
     x: Tensor,
     y: Tensor,
     concepts: Tensor,
@@ -67,10 +67,10 @@ def fit_cem(
     y, concepts = y.to(device), concepts.to(device)
     if compile is None:
         compile = worth_compiling(device, schedule.epochs * len(x if rows is None else rows) // schedule.batch_size)
-    trained = model.padded(bucket(model.n_concepts)) if compile else model
+    trained = model.padded(bucket(model.n_concepts)) if compile and isinstance(model, CEM) else model
     spare = (0, trained.n_concepts - model.n_concepts)
     on, off, classes = _weights(y, concepts, model.n_classes, paper_weights)
-    rates = torch.tensor([0.0, 1.0] if intervention_rate is None else [intervention_rate] * 2, device=device)
+    rates = torch.tensor([0.0, 1.0] if intervention_rate is None else [float(intervention_rate)] * 2, device=device)
     on, off = (functional.pad(w * concept_weight / model.n_concepts, spare) for w in (on, off))
     # A compiled step always has the term, so that all of a run's trainings share it.
     swap = torch.tensor(float(swap_weight), device=device) if swap_weight or compile else None
@@ -83,14 +83,16 @@ def fit_cem(
         validation = Batches(batches.tensors, schedule.batch_size, device, shuffle=False, rows=validation_rows)
     source = Jittered(batches, schedule.epochs - 1) if jitter else batches
     epochs = train(trained, source, loss, schedule, validation=validation, compile=compile, on_progress=on_progress)
-    if trained is not model:
+    if isinstance(model, CEM) and isinstance(trained, CEM) and trained is not model:
         model.copy_common_weights(trained)
     model.eval()
     return epochs
 
 
 @torch.no_grad()
-def run_cem(model: CEM, x: Tensor, interventions: Tensor | None = None, *, from_latent: bool = False) -> CEMOutput:
+def run_cem(
+    model: ConceptModel, x: Tensor, interventions: Tensor | None = None, *, from_latent: bool = False
+) -> CEMOutput:
     """The model's outputs for all rows, in evaluation mode and full precision, on its device.
 
     With ``from_latent``, ``x`` is the backbone's output.

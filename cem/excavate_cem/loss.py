@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .model import CEM, intervene
+from .model import CEM, ConceptModel, intervene
 
 _WRONG_CORRECTIONS = 0.1  # the largest share of an example's concepts
 
@@ -25,7 +25,7 @@ class ConceptLoss:
     rates: Tensor  # [2]: RandInt draws each example's intervention rate uniformly from this range
     swap_weight: Tensor | None = None  # of the task loss on a row's true concepts with another row's embeddings
 
-    def __call__(self, model: CEM, x: Tensor, y: Tensor, concepts: Tensor) -> Tensor:
+    def __call__(self, model: ConceptModel, x: Tensor, y: Tensor, concepts: Tensor) -> Tensor:
         interventions, told = None, concepts
         if model.training:
             rate = torch.lerp(self.rates[0], self.rates[1], torch.rand_like(concepts[:, :1]))
@@ -41,7 +41,7 @@ class ConceptLoss:
             output.concept_logits.float(), concepts.nan_to_num(), weights, reduction="sum"
         )
         loss = functional.cross_entropy(output.task_logits.float(), y, self.class_weights) + errors / len(y)
-        if self.swap_weight is None or not model.training:
+        if self.swap_weight is None or not model.training or not isinstance(model, CEM):
             return loss
         # On training rows the model is soon right about every concept, so RandInt alone never shows it a
         # correction that contradicts the input. Detached, so that the backbone stays as accurate.

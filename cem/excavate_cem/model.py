@@ -46,7 +46,38 @@ def intervene(p: Tensor, interventions: Tensor | None) -> Tensor:
     return p if interventions is None else torch.where(interventions.isnan(), p, interventions.to(p.dtype))
 
 
-class CEM(nn.Module):
+def label_predictor(widths: Sequence[int]) -> nn.Sequential:
+    layers = [layer for sizes in pairwise(widths) for layer in (nn.Linear(*sizes), nn.LeakyReLU())]
+    return nn.Sequential(*layers[:-1])
+
+
+class ConceptModel(nn.Module):
+    """A backbone, concepts that can be intervened on, and a label predictor."""
+
+    in_use: Tensor
+
+    def __init__(self, backbone: nn.Module, latent_size: int, n_concepts: int, n_classes: int) -> None:
+        super().__init__()
+        if min(latent_size, n_concepts, n_classes) < 1:
+            raise ValueError("The model needs at least one latent feature, concept and class.")
+        self.latent_size, self.n_concepts, self.n_classes = latent_size, n_concepts, n_classes
+        self.backbone = backbone
+        self.register_buffer("in_use", torch.ones(n_concepts), persistent=False)
+
+    @property
+    def device(self) -> torch.device:
+        return self.in_use.device
+
+    def forward(self, x: Tensor, interventions: Tensor | None = None) -> CEMOutput:
+        """``interventions`` ``[N, C]`` sets a concept to 1 or 0, or leaves it alone with NaN."""
+        return self.from_latent(self.backbone(x).flatten(1), interventions)
+
+    def from_latent(self, latent: Tensor, interventions: Tensor | None = None) -> CEMOutput:
+        """The part above the backbone, which is all that another intervention needs."""
+        raise NotImplementedError
+
+
+class CEM(ConceptModel):
     """Predicts concepts from a backbone's latent, and the class from the concepts' embeddings.
 
     Each concept has an on and an off embedding. One shared scorer reads the pair and gives the
@@ -55,8 +86,6 @@ class CEM(nn.Module):
     Args:
         backbone: Maps a batch of inputs to ``[N, latent_size]``.
     """
-
-    in_use: Tensor
 
     def __init__(
         self,
@@ -68,26 +97,17 @@ class CEM(nn.Module):
         embedding_size: int = 16,
         layout: Layout | None = None,
     ) -> None:
-        super().__init__()
-        if min(latent_size, n_concepts, n_classes, embedding_size) < 1:
-            raise ValueError("A CEM needs at least one latent feature, concept, class and embedding feature.")
-        self.latent_size, self.n_concepts, self.n_classes = latent_size, n_concepts, n_classes
+        super().__init__(backbone, latent_size, n_concepts, n_classes)
+        if embedding_size < 1:
+            raise ValueError("A CEM needs at least one embedding feature.")
         self.embedding_size, self.layout = embedding_size, layout or Layout()
-        self.backbone = backbone
         self.generators = nn.Linear(latent_size, n_concepts * 2 * embedding_size)
         self.scorer = nn.Linear(2 * embedding_size, 1 if self.layout.shared_scorer else n_concepts)
         inputs = n_concepts * (embedding_size + self.layout.append_probability)
         widths = [inputs, *self.layout.hidden, 1 if self.layout.single_logit else n_classes]
-        layers = [layer for sizes in pairwise(widths) for layer in (nn.Linear(*sizes), nn.LeakyReLU())]
-        self.predictor = nn.Sequential(*layers[:-1])
-        self.register_buffer("in_use", torch.ones(n_concepts), persistent=False)
-
-    def forward(self, x: Tensor, interventions: Tensor | None = None) -> CEMOutput:
-        """``interventions`` ``[N, C]`` sets a concept to 1 or 0, or leaves it alone with NaN."""
-        return self.from_latent(self.backbone(x).flatten(1), interventions)
+        self.predictor = label_predictor(widths)
 
     def from_latent(self, latent: Tensor, interventions: Tensor | None = None) -> CEMOutput:
-        """The part above the backbone, which is all that another intervention needs."""
         pairs, concept_logits = self.score(latent)
         task_logits, embeddings = self.classify(pairs, intervene(concept_logits.sigmoid(), interventions))
         return CEMOutput(task_logits, concept_logits, embeddings, latent)
@@ -109,10 +129,6 @@ class CEM(nn.Module):
         seen = torch.cat([embeddings, p[..., None]], -1) if self.layout.append_probability else embeddings
         logits = self.predictor(seen.flatten(1))
         return functional.pad(logits, (1, 0)) if self.layout.single_logit else logits, embeddings
-
-    @property
-    def device(self) -> torch.device:
-        return self.in_use.device
 
     def with_concepts(self, columns: Sequence[int], backbone: nn.Module) -> CEM:
         """A copy that has only these concepts, on another backbone. It needs the default layout."""

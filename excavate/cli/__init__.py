@@ -26,6 +26,10 @@ def _parse_setting(text: str) -> tuple[str, Any]:
         ) from None
 
 
+def listed(text: str) -> list[str]:
+    return list(dict.fromkeys(part.strip() for part in text.split(",") if part.strip()))
+
+
 def _text(help: str, metavar: str = "COLUMN") -> Any:
     return Option(help=help, metavar=metavar)
 
@@ -34,14 +38,17 @@ Sheet = Annotated[str | None, _text("The workbook's sheet. Default: the one with
 Encoding = Annotated[str | None, _text("Of a text file. Default: UTF-8.", "NAME")]
 Decimal = Annotated[str | None, _text("The decimal mark, where the cells leave it open.", ".|,")]
 Run = Annotated[Path, Argument(metavar="RUN", help="A run folder.")]
+Data = Annotated[Path | None, Option(help="The folder that holds the data sets' downloads. Default: $EXCAVATE_DATA.")]
 Device = Annotated[str | None, _text("auto (default), cpu, cuda or cuda:N.", "NAME")]
 
 
 @app.callback(invoke_without_command=True)
 def excavate(
     context: typer.Context,
-    task: Annotated[str | None, _text("digits-add (default; needs no files) or mnist-add.", "NAME")] = None,
-    data: Annotated[Path | None, Option(help="The folder that holds MNIST/raw. Default: $EXCAVATE_DATA.")] = None,
+    task: Annotated[
+        str | None, _text("digits-add (default; needs no files), mnist-add, dsprites, cub or awa.", "NAME")
+    ] = None,
+    data: Data = None,
     table: Annotated[Path | None, Option(help="Your own data: csv, tsv, json, jsonl, parquet, xlsx or npz.")] = None,
     label: Annotated[str | None, _text("The class to predict.")] = None,
     concepts: Annotated[str | None, _text("The concepts that you labelled. Patterns like has_* work.", "A,B")] = None,
@@ -56,6 +63,7 @@ def excavate(
     encoding: Encoding = None,
     decimal: Decimal = None,
     method: Annotated[str | None, _text("split (default), or paper for the published algorithm.", "NAME")] = None,
+    schedule: Annotated[str | None, _text("quick, or paper (hours on a CPU). Default: by method.", "NAME")] = None,
     max_concepts: Annotated[int | None, Option(help="Discover at most this many. Default: all; 10 for paper.")] = None,
     backbone: Annotated[str | None, _text("mlp, cnn, paper-cnn, a timm model or a text encoder.", "NAME")] = None,
     fine_tune: Annotated[bool | None, Option("--fine-tune", help="Train a pretrained backbone first.")] = None,
@@ -134,6 +142,38 @@ def review(
     from .saved import review_run
 
     review_run(run, file, suggest, suggest_with, out, overwrite, device)
+
+
+@app.command()
+def reproduce(
+    tasks: Annotated[str, _text("Of digits-add, mnist-add, dsprites, cub and awa.", "A,B")] = "mnist-add,dsprites,cub",
+    methods: Annotated[str, _text("Of split and paper.", "A,B")] = "split,paper",
+    seeds: Annotated[str, _text("One run for each.", "N,M")] = "0,1,2",
+    schedule: Annotated[str, _text("quick, or paper (days on a CPU).", "NAME")] = "quick",
+    steps: Annotated[bool, Option(help="Draw Figure 2, which retrains once for each concept.")] = True,
+    max_concepts: Annotated[int | None, Option(help="Discover at most this many.")] = None,
+    epochs: Annotated[int | None, Option(help="Epochs in each training. Default: by schedule.")] = None,
+    data: Data = None,
+    device: Device = None,
+    out: Annotated[Path, Option(help="What has ended there is not run again.")] = Path("runs/reproduce"),
+    resume: Annotated[bool, Option("--resume", help="The same as repeating the command.")] = False,
+) -> None:
+    """Run the paper's experiments, with baselines, and write its figures and Table 3 as one report."""
+    if not all(seed.isdecimal() for seed in listed(seeds)):
+        raise InputError(f"--seeds takes whole numbers, as in 0,1,2; got {seeds!r}.")
+    from ..runs.reproduce import reproduce
+    from .summary import print_study
+
+    summary = reproduce(
+        *(out, listed(tasks), listed(methods), [int(seed) for seed in listed(seeds)]),
+        schedule=schedule,
+        data=data,
+        steps=steps,
+        device=device or "auto",
+        max_concepts=max_concepts,
+        settings=None if epochs is None else {"epochs": epochs},
+    )
+    print_study(out, summary)
 
 
 @app.command()

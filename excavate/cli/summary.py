@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Table
 
 from ..evaluation.bank import RECOVERED_MCC
+from ..report.study import spread
 from ..report.wording import accuracies, describe_origin
 
 
@@ -31,6 +32,23 @@ def print_summary(folder: Path, metrics: dict[str, Any]) -> None:
     for title, accuracy in accuracies(metrics):
         console.print(f"  {accuracy:.3f}  {title}")
     console.print(f"Report: {folder / 'report.html'}", soft_wrap=True)
+
+
+def print_study(folder: Path, summary: dict[str, Any]) -> None:
+    console = Console(markup=False, highlight=False, emoji=False)
+    for name, task in summary["tasks"].items():
+        results = task["methods"].values()
+        table = Table(name, *task["methods"], "published", box=box.SIMPLE_HEAD, caption=" ".join(task["notes"]))
+        for row in next(iter(results))["statistics"]:
+            table.add_row(
+                row, *(spread(each["statistics"][row]) for each in results), spread(task["published"].get(row))
+            )
+        for model in ("CEM", "CBM", "black box"):
+            table.add_row(
+                f"Accuracy of the {model}", *(spread(each["models"][model]["task accuracy"]) for each in results)
+            )
+        console.print(table)
+    console.print(f"On the {summary['schedule']} schedule. Report: {folder / 'report.html'}", soft_wrap=True)
 
 
 def _number(value: float | None, digits: int) -> str:

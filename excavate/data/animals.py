@@ -10,9 +10,9 @@ from ..errors import InputError
 from .task import Split, Task
 
 _CUB_ADVICE = (
-    "Unpack CUB_200_2011.tgz from https://data.caltech.edu/records/65de6-vp158 into DIR, and pass --data DIR. Expected: "
-    "DIR/attributes.txt, and in DIR/CUB_200_2011 images/SPECIES/*.jpg, attributes/, images.txt, classes.txt, "
-    "image_class_labels.txt and train_test_split.txt."
+    "Unpack CUB_200_2011.tgz from https://data.caltech.edu/records/65de6-vp158 into DIR, and pass --data DIR. "
+    "Expected: DIR/attributes.txt, and in DIR/CUB_200_2011 images/SPECIES/*.jpg, attributes/, images.txt, "
+    "classes.txt, image_class_labels.txt and train_test_split.txt."
 )
 _AWA_ADVICE = (
     "Unpack AwA2-data.zip from https://cvml.ista.ac.at/AwA2/ into DIR, and pass --data DIR. Expected in "

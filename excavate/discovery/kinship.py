@@ -44,7 +44,8 @@ def _branches(distances: np.ndarray, classes: list[int]) -> dict[Group, float]:
     from scipy.cluster.hierarchy import linkage
 
     merges = linkage(distances[np.ix_(classes, classes)][np.triu_indices(len(classes), 1)], "average")
-    nodes, lengths = [(frozenset([number]), 0.0) for number in classes], {}
+    nodes = [(frozenset([number]), 0.0) for number in classes]
+    lengths: dict[Group, float] = {}
     for *children, height, _ in merges:
         parts = [nodes[int(child)] for child in children]
         lengths |= {group: height - formed for group, formed in parts if len(group) > 1}

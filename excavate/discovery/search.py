@@ -42,7 +42,7 @@ class Search:
         for coarse in (False, True):
             suspect = [p for p in selection.splits if p.doubtful or not p.separated or p.set.concept is None]
             tangled = selection.cost() + selection.overlap() > TANGLED
-            if any(p.k > 2 for p in suspect) or (not coarse and (suspect or tangled)):
+            if any(p.k > 3 for p in suspect) or (not coarse and (suspect or tangled)):
                 selection = min(self._peeled(coarse=coarse), selection, key=Selection.total)
         self.selection = selection
         for partition in selection.splits:

@@ -1,6 +1,7 @@
 """Which encoder and backbone suit the user's rows, and how a saved encoder comes back."""
 
 import os
+from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from excavate_cem import BACKBONES
+from excavate_cem import BACKBONES, build_backbone
 
 from ..data.inputs import read_features
 from ..errors import InputError
@@ -21,6 +22,8 @@ _SMALL_IMAGE = 64  # pixels; up to this, images are not photographs and the smal
 _IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp", ".gif")
 # Imported when used, since most need pandas.
 _MODULES = {"Arrays": "base", "Columns": "columns", "Pixels": "photos", "Photos": "photos", "Texts": "texts"}
+_MODULES["Paths"] = "augmented"
+_PAPER_RESNET = "paper-resnet"
 
 
 def encoder_class(kind: str) -> Any:
@@ -33,17 +36,28 @@ def restore_encoder(kind: str, arguments: dict[str, Any], weights: dict[str, Ten
     return encoder
 
 
+def named_backbone(name: str, shape: Sequence[int], x: Tensor | None = None, **sizes: int) -> nn.Module:
+    """A new backbone to train on ``x``, or without it one to load weights into."""
+    if name != _PAPER_RESNET:
+        return build_backbone(name, shape, x, **sizes)
+    from .augmented import PaperResNet
+
+    return PaperResNet(pretrained=x is not None)
+
+
 def _first_item(X: Any) -> Any:
     listed = isinstance(X, list | tuple) or getattr(X, "ndim", None) == 1
     return next(iter(X), None) if listed else None
 
 
 def choose_encoder(
-    X: Any, backbone: str | nn.Module | None, method: str, device: torch.device
+    X: Any, backbone: str | nn.Module | None, schedule: str, device: torch.device
 ) -> tuple[Encoder, str | nn.Module]:
     """The encoder for ``X``, and the backbone that is trained on its output."""
+    if backbone == _PAPER_RESNET:
+        return encoder_class("Paths")(), _PAPER_RESNET
     pretrained = backbone if isinstance(backbone, str) and backbone not in BACKBONES else None
-    small_cnn = "paper-cnn" if method == "paper" else "cnn"
+    small_cnn = "paper-cnn" if schedule == "paper" else "cnn"
     first = _first_item(X)
     if isinstance(first, os.PathLike) or (isinstance(first, str) and _is_image_path(first)):
         from ..data.images import longest_side

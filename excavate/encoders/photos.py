@@ -22,7 +22,7 @@ from .pictures import LONGEST_SIDE, as_address, tensor_picture
 from .pretrained import Pretrained
 
 
-def _read_paths(X: Any, name: str) -> list[Path]:
+def read_paths(X: Any, name: str) -> list[Path]:
     if isinstance(X, str | os.PathLike) or not len(X) or not all(isinstance(each, str | os.PathLike) for each in X):
         raise InputError(f"{name} must be a list of image paths, as in training.")
     paths = [Path(each) for each in X]
@@ -48,7 +48,7 @@ def _pixels(paths: Sequence[Path], shape: Sequence[int], crop_share: float | Non
         return torch.from_numpy(np.stack(list(pool.map(one, paths)))).permute(0, 3, 1, 2) / 255
 
 
-class _Files(Encoder):
+class Files(Encoder):
     def identity(self, rows: Any) -> Any:
         return rows if isinstance(rows, Tensor) else repr([(path.name, path.stat().st_size) for path in rows])
 
@@ -58,14 +58,14 @@ class _Files(Encoder):
         return {"picture": as_address(read_image(rows[row], LONGEST_SIDE // 2)), "file": rows[row].name}
 
 
-class Pixels(_Files):
+class Pixels(Files):
     """For a backbone that is trained here."""
 
     def __init__(self, shape: Sequence[int]) -> None:
         self.shape = list(shape)
 
     def read(self, X: Any, name: str) -> list[Path]:
-        return _read_paths(X, name)
+        return read_paths(X, name)
 
     def encode(self, rows: Any, report: Callable[[float], None] = lambda share: None) -> Tensor:
         return _pixels(rows, self.shape)
@@ -74,7 +74,7 @@ class Pixels(_Files):
         return {"shape": self.shape}
 
 
-class Photos(_Files, Pretrained):
+class Photos(Files, Pretrained):
     """``options`` are those of ``ImageEncoder``."""
 
     def __init__(
@@ -91,13 +91,13 @@ class Photos(_Files, Pretrained):
         import timm
 
         if ":" not in self.name and not timm.is_model(self.name):
-            known = ["cnn", "mlp", "paper-cnn", *timm.list_pretrained(), *timm.list_models()]
+            known = ["cnn", "mlp", "paper-cnn", "paper-resnet", *timm.list_pretrained(), *timm.list_models()]
             raise InputError(f"{self.name!r} is no built-in backbone or timm model. {close_matches(self.name, known)}")
         return ImageEncoder(self.name, pretrained=not self.tuned, **self.options)
 
     def read(self, X: Any, name: str) -> Any:
         if len(X) and isinstance(next(iter(X)), str | os.PathLike):
-            return _read_paths(X, name)
+            return read_paths(X, name)
         x = read_features(X, name, keep_integers=True)
         if x.ndim != 4 or x.shape[1] not in (1, 3):
             raise InputError(f"{self.name} takes image paths, or images [N, 1 or 3, H, W]; {name} is {list(x.shape)}.")

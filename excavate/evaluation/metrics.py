@@ -10,21 +10,13 @@ from excavate_kernels import agreement_matrix
 from ..runs.fitted import Fitted, Rows, set_of
 from .bank import RECOVERED_MCC
 from .effects import classes_from_states
+from .scores import auc, mean_auc, share_right
 
 _ACCURACIES = ("initial", "final", "states_only", "intervened_discovered", "intervened_recovered", "intervened_all")
-_SCORES = ("match", "match_mcc", "test_mcc", "test_auc", "test_auc_within_parent")
+_SCORES = ("match", "match_mcc", "chance_mcc", "test_mcc", "test_auc", "test_auc_within_parent")
 _RECORDED = ("task", "method", "seed", "backend", "device", "max_concepts", "duplicates_rejected", "stages", "seconds")
 _CLASS_MCC = 0.8
 _CURVE_POINTS, _CURVE_ROWS = 8, 10_000
-
-
-def auc(scores: Tensor, truth: Tensor) -> float | None:
-    """The area under the ROC curve, ties counting half. ``None`` unless both 1 and 0 occur."""
-    on, off = scores[truth == 1], scores[truth == 0].sort().values
-    if not len(on) or not len(off):
-        return None
-    below = torch.searchsorted(off, on) + torch.searchsorted(off, on, right=True)
-    return int(below.sum()) / (2 * len(on) * len(off))
 
 
 def _mirrored_classes(fitted: Fitted, logits: Tensor) -> list[Any]:
@@ -51,7 +43,10 @@ def blank_metrics(fitted: Fitted, train_logits: Tensor | None = None) -> dict[st
         "bank_size": None,
         "bank_recovered": None,
         "matched_on": None,
+        "mean_match_mcc": None,
+        "mean_chance_mcc": None,
         "mean_test_auc": None,
+        "notes": fitted.record.get("notes", []),
         "test_rows": None,
         "task_accuracy": dict.fromkeys(_ACCURACIES),
         "intervention_curves": {},
@@ -61,10 +56,6 @@ def blank_metrics(fitted: Fitted, train_logits: Tensor | None = None) -> dict[st
             for c, mirrored in zip(found, _mirrored_classes(fitted, logits), strict=True)
         ],
     }
-
-
-def share_right(predicted: Tensor, y: Tensor) -> float:
-    return int((predicted.cpu() == y).sum()) / len(y)
 
 
 def _accuracy(fitted: Fitted, rows: Rows, states: Tensor | None) -> float:
@@ -129,7 +120,8 @@ def _match_bank(fitted: Fitted, metrics: dict[str, Any], train_logits: Tensor, l
     }
     if not bank.names or not found.shape[1]:
         return torch.full_like(found, torch.nan), torch.zeros(found.shape[1], dtype=torch.bool)
-    mccs, columns = bank.match(train_logits[:, P:] >= 0, found >= 0)
+    on, y = (found >= 0, fitted.test.rows.y) if bank.train is None else (train_logits[:, P:] >= 0, fitted.train.y)
+    (mccs, columns), chance = bank.match(on), bank.chance(on, y)
     truth, recovered = bank.test[:, columns], mccs >= RECOVERED_MCC
     test_mccs = agreement_matrix(found >= 0, truth).diagonal()
     for j, entry in enumerate(metrics["discovered"]):
@@ -137,11 +129,12 @@ def _match_bank(fitted: Fitted, metrics: dict[str, Any], train_logits: Tensor, l
         entry |= {
             "match": bank.names[int(columns[j])],
             "match_mcc": float(mccs[j]),
+            "chance_mcc": float(chance[j]),
             "test_mcc": float(test_mccs[j]),
             "test_auc": auc(found[:, j], truth[:, j]),
             "test_auc_within_parent": auc(found[within, j], truth[within, j]),
         }
-    aucs = [entry["test_auc"] for entry in metrics["discovered"] if entry["test_auc"] is not None]
     metrics["bank_recovered"] = len(columns[recovered].unique())
-    metrics["mean_test_auc"] = sum(aucs) / len(aucs) if aucs else None
+    metrics["mean_match_mcc"], metrics["mean_chance_mcc"] = float(mccs.mean()), float(chance.mean())
+    metrics["mean_test_auc"] = mean_auc(found, truth)
     return truth, recovered

@@ -1,5 +1,6 @@
 """The numbers behind the report's charts, which the templates draw as SVG."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -36,23 +37,30 @@ def bars(names: list[Any], values: Tensor, most: int) -> list[dict[str, Any]]:
     return [{"name": names[i], "value": float(values[i]), "width": 50 * abs(float(values[i])) / full} for i in kept]
 
 
-def curves(lines: dict[str, list[list[float]]]) -> dict[str, Any]:
-    """Accuracy against the number of corrected concepts, in the coordinates of the drawing."""
+def laid_out(lines: dict[str, Sequence[Sequence[float]]]) -> dict[str, Any]:
+    """Lines of ``(count, share)`` or ``(count, share, spread)``, in the coordinates of the drawing."""
     left, top, right, bottom = _CURVE_BOX
-    counts, scores = torch.tensor([point for line in lines.values() for point in line]).T
-    most, low, high = int(counts.max()), int(100 * scores.min()), int((100 * scores.max()).ceil())
-    low, high = (low, high) if high > low else (low - 1, high)
+    points = {name: [(*point, 0.0)[:3] for point in line] for name, line in lines.items()}
+    counts, shares, spreads = torch.tensor([point for line in points.values() for point in line]).T
+    most = max(int(counts.max()), 1)
+    low, high = (
+        int(100 * (shares - spreads).min().clamp(min=0)),
+        int((100 * (shares + spreads).max().clamp(max=1)).ceil()),
+    )
+    low, high = (low, high) if high > low else (low - 1, high) if low else (0, 1)
 
     def x(count: float) -> float:
         return round(left + (right - left) * count / most, 1)
 
     def y(percent: float) -> float:
-        return round(bottom - (bottom - top) * (percent - low) / (high - low), 1)
+        return round(bottom - (bottom - top) * (min(max(percent, low), high) - low) / (high - low), 1)
+
+    def placed(count: float, share: float, spread: float) -> dict[str, float]:
+        heights = {"y": share, "top": share + spread, "bottom": share - spread}
+        return {"x": x(count), "count": count, "share": share} | {key: y(100 * at) for key, at in heights.items()}
 
     return {
-        "lines": {
-            name: [(x(count), y(100 * score), count, score) for count, score in line] for name, line in lines.items()
-        },
+        "lines": {name: [placed(*point) for point in line] for name, line in points.items()},
         "across": [(x(count), count) for count in range(0, most + 1, -(-most // 8))],
         "up": [(y(percent), percent) for percent in range(low, high + 1, -(-(high - low) // 4))],
     }

@@ -1,35 +1,18 @@
-"""Fills the report's template. Everything is escaped, and nothing is fetched."""
+"""The report of one excavation."""
 
 from typing import Any
 
-import jinja2
 import torch
-from markupsafe import Markup, escape
 
 from ..evaluation.bank import RECOVERED_MCC
 from ..evaluation.effects import class_effects, contributions
 from ..runs.fitted import Concept, Fitted, set_of
 from ..runs.review import run_mark
 from . import charts
+from .templating import render
 from .wording import accuracies, describe_origin
 
 _EFFECT_ROWS, _EFFECTS_SHOWN, _REASONS_SHOWN = 500, 6, 6
-
-
-def _percent(share: float, digits: int = 0) -> str:
-    return f"{100 * share:.{digits}f}\N{NO-BREAK SPACE}%"
-
-
-def _marked(text: str, words: list[str]) -> Markup:
-    """The escaped text, with the telling words highlighted."""
-    from ..encoders.texts import WORD
-
-    parts, done = [], 0
-    for word in WORD.finditer(text):
-        if word[0].lower() in words:
-            parts += [escape(text[done : word.start()]), Markup("<mark>%s</mark>") % word[0]]
-            done = word.end()
-    return Markup().join([*parts, escape(text[done:])])
 
 
 def _cards(fitted: Fitted, metrics: dict[str, Any]) -> list[dict[str, Any]]:
@@ -100,18 +83,15 @@ def _explanations(fitted: Fitted) -> list[dict[str, Any]]:
 
 
 def render_report(fitted: Fitted, metrics: dict[str, Any]) -> str:
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, "templates"), autoescape=True, trim_blocks=True, lstrip_blocks=True
-    )
-    templates.filters.update(marked=_marked, percent=_percent)
     cards, curves = _cards(fitted, metrics), metrics["intervention_curves"]
-    return templates.get_template("report.html").render(
+    return render(
+        "report.html",
         metrics=metrics,
         accuracies=accuracies(metrics),
         provided=cards[: fitted.n_provided],
         discovered=cards[fitted.n_provided :],
         hierarchy=_hierarchy(fitted.concepts),
-        curves=charts.curves(curves) if curves else None,
+        curves={f"{name} concepts": line for name, line in curves.items()},
         explanations=_explanations(fitted),
         rows=len(fitted.labels),
         recovered_mcc=RECOVERED_MCC,

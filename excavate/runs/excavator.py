@@ -18,13 +18,15 @@ from excavate_kernels import select_backend, use_backend
 from excavate_kernels.arrays import like
 
 from ..data.inputs import Classes, column_names, read_states, unpack
+from ..data.task import Task
 from ..discovery.settings import PaperSettings, SplitSettings, checked_limit, configured
 from ..encoders.choice import choose_encoder
 from ..encoders.pretrained import Pretrained
 from ..errors import InputError, as_input_error
 from ..evaluation.bank import Bank
 from ..evaluation.effects import contributions
-from ..evaluation.metrics import blank_metrics, evaluate, share_right
+from ..evaluation.metrics import blank_metrics, evaluate
+from ..evaluation.scores import share_right
 from ..report.page import render_report
 from ..seeding import checked_seed, seeded
 from .devices import choose_device
@@ -35,12 +37,17 @@ from .journal import Journal, digest
 from .preparation import fine_tune, labelled_rows, training_data
 from .progress import Progress
 from .review import reviewed
-from .stages import excavate_as_published, excavate_by_splitting
+from .stages import Excavation, excavate_as_published, excavate_by_splitting
 from .storage import read_run, write_run
 from .summary import explained_rows, summarise
 from .training import PAPER_TRAINING, Training, TrainingSettings, fill_slots
 
-_DEFAULTS = {"split": (SplitSettings(), TrainingSettings()), "paper": (PaperSettings(), PAPER_TRAINING)}
+_METHODS = {"split": SplitSettings(), "paper": PaperSettings()}
+_SCHEDULES = {"quick": TrainingSettings(), "paper": PAPER_TRAINING}
+
+
+def schedule_of(method: str, schedule: str | None) -> str:
+    return schedule or ("paper" if method == "paper" else "quick")
 
 
 class Excavator:
@@ -53,6 +60,7 @@ class Excavator:
         seed: The same seed gives the same result on the same CPU with the same number of threads.
         backbone: ``"mlp"``, ``"cnn"``, ``"paper-cnn"``, the name of a timm model or a Hugging Face text
             encoder, or a module that gives ``[N, features]`` (it is copied, not changed). By default it follows ``X``.
+        schedule: How each model is trained: ``"quick"`` or ``"paper"``. By default it follows the method.
         fine_tune: Train a pretrained backbone before its features are taken. Otherwise it is frozen.
         initial: A trained CEM to excavate, in place of the first training: a ``CEM``, a run folder, or a
             checkpoint that ``excavate_cem.import_cem`` reads.
@@ -70,6 +78,7 @@ class Excavator:
         seed: int = 0,
         *,
         backbone: str | nn.Module | None = None,
+        schedule: str | None = None,
         fine_tune: bool = False,
         initial: CEM | str | Path | None = None,
         backend: str | None = None,
@@ -77,8 +86,11 @@ class Excavator:
         progress: bool = True,
         **settings: Any,
     ) -> None:
-        if method not in _DEFAULTS:
-            raise InputError(f"Unknown method {method!r}. Choose {' or '.join(_DEFAULTS)}.")
+        if method not in _METHODS:
+            raise InputError(f"Unknown method {method!r}. Choose {' or '.join(_METHODS)}.")
+        self.schedule = schedule_of(method, schedule)
+        if self.schedule not in _SCHEDULES:
+            raise InputError(f"Unknown schedule {schedule!r}. Choose {' or '.join(_SCHEDULES)}.")
         if not isinstance(backbone, str | nn.Module | None):
             raise InputError(f"backbone must be a name or an nn.Module, got {type(backbone).__name__}.")
         if not isinstance(initial, CEM | str | Path | None):
@@ -88,7 +100,9 @@ class Excavator:
         self.method, self.max_concepts, self.seed = method, checked_limit(max_concepts), checked_seed(seed)
         self.backbone, self.initial, self.backend = backbone, initial, backend
         self.fine_tune, self.compile, self.progress = fine_tune, compile, progress
-        self.discovery_settings, self.training_settings = configured(_DEFAULTS[method], settings)
+        self.discovery_settings, self.training_settings = configured(
+            (_METHODS[method], _SCHEDULES[self.schedule]), settings
+        )
         with as_input_error(), use_backend(backend):
             self.device = choose_device(device)
             self.backend_name = select_backend(self.device, single=method == "paper").name
@@ -122,7 +136,7 @@ class Excavator:
         initial, encoder = open_initial(self.initial, getattr(concepts, "columns", concept_names), self.device)
         backbone = self.backbone if initial is None else initial.backbone
         if encoder is None:
-            encoder, backbone = choose_encoder(X, backbone, self.method, self.device)
+            encoder, backbone = choose_encoder(X, backbone, self.schedule, self.device)
         assert backbone is not None
         if self.fine_tune and (initial is not None or not isinstance(encoder, Pretrained)):
             raise InputError("fine_tune applies to a timm or Hugging Face backbone. All others are always trained.")
@@ -167,16 +181,34 @@ class Excavator:
                 # The paper retrains from scratch, which only a built-in backbone can be made to do.
                 backbone = getattr(backbone, "builtin_name", backbone)
             training = Training(data, backbone, self.training_settings, self.compile, journal)
-            excavate = excavate_as_published if self.method == "paper" else excavate_by_splitting
-            result = excavate(training, self.discovery_settings, self.max_concepts, initial)
+            result = self._excavate(training, initial)
             self._result = summarise(result, encoder, given.rows, data, classes, names, record)
         record |= {
             "duplicates_rejected": result.rejected,
             "why_none": "None were asked for." if self.max_concepts == 0 else result.why_none,
             "stages": [{"stage": title, "seconds": round(seconds, 3)} for title, seconds in progress.stages],
-            "seconds": round(time.perf_counter() - start, 3),
+            "seconds": round(time.perf_counter() - start + journal.earlier_seconds, 3),
         }
         return self
+
+    def _excavate(self, training: Training, initial: CEM | None) -> Excavation:
+        excavate = excavate_as_published if self.method == "paper" else excavate_by_splitting
+        return excavate(training, self.discovery_settings, self.max_concepts, initial)
+
+    def fit_task(self, task: Task, checkpoints: Path | None = None, /, **record: Any) -> dict[str, Any]:
+        """Fit on a task's training rows, and return the evaluation on its test rows."""
+        train, held, test = task.train, task.validation, task.test
+        self.fit(
+            *(train.x, train.y, train.concepts),
+            concept_names=task.concept_names,
+            validation=held and (held.x, held.y, held.concepts),
+            held_out=task.held_out,
+            checkpoints=checkpoints,
+        )
+        self.record_.update(record, source=task.source, notes=task.notes)
+        return self.evaluate(
+            test.x, test.y, test.concepts, test.bank, bank_names=task.bank_names, train_bank=train.bank
+        )
 
     @property
     def _fitted(self) -> Fitted:

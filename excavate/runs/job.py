@@ -12,9 +12,9 @@ from typing import Any
 from excavate_cem import import_cem
 
 from ..data.task import Task
-from ..data.tasks import data_folder, load_task
+from ..data.tasks import data_folder, definition, load_task
 from ..errors import InputError, as_input_error
-from .excavator import Excavator
+from .excavator import Excavator, schedule_of
 from .files import LOCK, locked, write_whole, writing
 from .folder import DESCRIPTION, SETTINGS, STAGES, check_destination, file_of, read_description, read_json
 from .options import MODEL, TABLE, as_toml, combined, read_options
@@ -55,7 +55,13 @@ def _model(options: dict[str, Any]) -> Excavator:
             raise InputError("--activation describes the checkpoint file of --initial. Pass that too.")
         with as_input_error():
             arguments["initial"] = import_cem(options["initial"], activation=options["activation"])
-    return Excavator(**arguments, **options["settings"])
+    published: dict[str, Any] = {}
+    if "table" not in options:
+        schedule = schedule_of(options.get("method", "split"), options.get("schedule"))
+        published = definition(options["task"]).arguments(schedule)
+        if "initial" in options:
+            published.pop("backbone", None)
+    return Excavator(**published | arguments | options["settings"])
 
 
 def _resumed(options: dict[str, Any], folder: Path) -> dict[str, Any] | None:
@@ -125,19 +131,8 @@ def run_job(options: dict[str, Any], *, resume: bool, overwrite: bool) -> tuple[
 
     name = Path(options["table"]).stem if "table" in options else options["task"]
     folder = out or claim_new_folder(_RUNS / f"{name}-{time.strftime('%Y%m%d-%H%M%S')}")
-    train, held, test = task.train, task.validation, task.test
     options = {"method": model.method, "seed": model.seed, "device": "auto", "backend": "auto"} | options
     with _working_in(folder, options, afresh=not resume) as stages:
         check_destination(folder, overwrite or resume)  # another run may have ended while the data were read
-        model.fit(
-            *(train.x, train.y, train.concepts),
-            concept_names=task.concept_names,
-            validation=held and (held.x, held.y, held.concepts),
-            held_out=task.held_out,
-            checkpoints=stages,
-        )
-        model.record_.update(task=name, options=options, source=task.source)
-        metrics = model.evaluate(
-            test.x, test.y, test.concepts, test.bank, bank_names=task.bank_names, train_bank=train.bank
-        )
+        metrics = model.fit_task(task, stages, task=name, options=options)
         return model.save(folder, overwrite=overwrite or resume), metrics

@@ -41,6 +41,7 @@ class Journal:
     ) -> None:
         self.progress, self.device, self.folder, self.job = progress, device, folder, job or {}
         self._count = 0
+        self.earlier_seconds = 0.0  # that the recalled stages took
 
     def stage(self, title: str, run: Callable[[Report], Outcome]) -> Outcome:
         self._count += 1
@@ -79,5 +80,6 @@ class Journal:
         if self.device.type == "cuda":
             torch.cuda.set_rng_state(tensors.pop("random state.cuda"), self.device)
         self.progress.stages.append((title, seconds))
+        self.earlier_seconds += seconds
         self.progress.console.print(f"{title}: done earlier")
         return tensors, entry["facts"]

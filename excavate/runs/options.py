@@ -11,7 +11,7 @@ from ..errors import InputError
 
 # Those of the model, those of a table, and the rest.
 MODEL = {"method": str, "max_concepts": int, "seed": int, "device": str, "backend": str, "backbone": str}
-MODEL |= {"fine_tune": bool, "compile": bool, "initial": Path}
+MODEL |= {"schedule": str, "fine_tune": bool, "compile": bool, "initial": Path}
 TABLE = {"table": Path, "label": str, "concepts": list, "bank": list, "features": list, "ignore": list}
 TABLE |= dict.fromkeys(
     ("image_column", "text_column", "split_column", "group_column", "sheet", "encoding", "decimal"), str

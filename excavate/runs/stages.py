@@ -28,6 +28,7 @@ class Excavation:
     origins: list[Origin] = field(default_factory=list)
     rejected: int | None = None  # proposals that the paper's checks called duplicates
     why_none: str | None = None
+    steps: list[CEM] = field(default_factory=list)  # the paper's model after each new concept
 
 
 def _first_model(training: Training) -> tuple[CEM, CEMOutput]:
@@ -123,6 +124,7 @@ def excavate_as_published(
                 if paper.is_new(output.concept_logits[rows].sigmoid(), settings):
                     result.final, result.labels = model, labels
                     result.origins.append(proposal[1])
+                    result.steps.append(model)
                     break
             rejected += 1
         else:

@@ -10,11 +10,11 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from excavate_cem import CEM, Layout, build_backbone
+from excavate_cem import CEM, Layout
 
 from ..data.inputs import Classes
 from ..encoders.base import Sign
-from ..encoders.choice import restore_encoder
+from ..encoders.choice import named_backbone, restore_encoder
 from ..errors import InputError
 from ..evaluation.bank import Bank
 from .files import as_json, as_safetensors
@@ -135,7 +135,7 @@ def _rebuild(
 ) -> CEM:
     with torch.random.fork_rng([]):  # new layers draw first weights
         if sizes["backbone"]:
-            backbone = build_backbone(sizes["backbone"], shape, outputs=sizes["latent_size"])
+            backbone = named_backbone(sizes["backbone"], shape, outputs=sizes["latent_size"])
         elif own is not None or heads_only:
             backbone = _holding(_from("backbone", weights)) if own is None else copy.deepcopy(own)
         else:

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from excavate_cem import CEM, Schedule, build_backbone, fit_cem, latent_size, run_cem
+from excavate_cem import CEM, ConceptModel, Schedule, fit_cem, latent_size, run_cem
 
 from ..discovery.settings import require
+from ..encoders.choice import named_backbone
 from ..errors import as_input_error
 from .journal import Journal, Outcome, Report
 
@@ -85,21 +86,26 @@ class Training:
     compile: bool | None
     journal: Journal
 
-    def new_model(self, n_concepts: int, start: CEM | None = None) -> CEM:
-        """A CEM with fresh concept layers, on a copy of the backbone of ``start`` or on a new one."""
+    def new_backbone(self, start: CEM | None = None) -> tuple[nn.Module, int]:
+        """A copy of the backbone of ``start`` or a new one, and the size of its latent."""
         x, device = self.data.x, self.data.y.device
         source = self.backbone if start is None else start.backbone
         with as_input_error():
             if isinstance(source, str):
-                backbone = build_backbone(source, x.shape[1:], x[: self.data.n_own])
+                backbone = named_backbone(source, x.shape[1:], x[: self.data.n_own])
             else:
                 backbone = copy.deepcopy(source)
-            width = latent_size(backbone.to(device), x[:2].to(device))
-        # With no concepts at all, one unlabelled embedding carries the task.
-        size = self.settings.embedding_size
-        return CEM(backbone, width, max(n_concepts, 1), self.data.n_classes, embedding_size=size).to(device)
+            return backbone, latent_size(backbone.to(device), x[:2].to(device))
 
-    def fit(self, model: CEM, labels: Tensor, title: str, *, final: bool = False, jitter: bool = False) -> None:
+    def new_model(self, n_concepts: int, start: CEM | None = None) -> CEM:
+        """A CEM with fresh concept layers."""
+        # With no concepts at all, one unlabelled embedding carries the task.
+        sizes, size = (max(n_concepts, 1), self.data.n_classes), self.settings.embedding_size
+        return CEM(*self.new_backbone(start), *sizes, embedding_size=size).to(self.data.y.device)
+
+    def fit(
+        self, model: ConceptModel, labels: Tensor, title: str, *, final: bool = False, jitter: bool = False
+    ) -> None:
         """Train on the rows that are not held out or, if ``final``, on all the user's rows for longer."""
         data, settings = self.data, self.settings
         rows = torch.arange(data.n_own, device=labels.device) if final else (~data.held_out).nonzero()[:, 0]
@@ -107,6 +113,8 @@ class Training:
         if weight is None:
             # Low at first, so that the model learns the task's own distinctions, which are what we look for.
             weight = model.n_concepts * (1.5 if labels.shape[1] > data.concepts.shape[1] else 0.5)
+
+        embeds = isinstance(model, CEM)  # RandInt and swapping are not for the baselines
 
         def run(report: Report) -> Outcome:
             fit_cem(
@@ -116,8 +124,8 @@ class Training:
                 fill_slots(labels, model),
                 self._schedule(model, len(rows), final),
                 concept_weight=weight,
-                intervention_rate=settings.intervention_rate,
-                swap_weight=settings.swap_weight if final and labels.shape[1] else 0,
+                intervention_rate=settings.intervention_rate if embeds else 0,
+                swap_weight=settings.swap_weight if final and embeds and labels.shape[1] else 0,
                 paper_weights=settings.rarity_weights,
                 jitter=jitter,
                 rows=rows,
@@ -129,7 +137,7 @@ class Training:
 
         model.eval().load_state_dict(self.journal.stage(title, run)[0])
 
-    def _schedule(self, model: CEM, rows: int, final: bool) -> Schedule:
+    def _schedule(self, model: ConceptModel, rows: int, final: bool) -> Schedule:
         settings = self.settings
         batch_size = min(512, max(64, rows // 256))
         epochs = min(_MOST_EPOCHS, max(2, round(_STEPS * batch_size / rows)))
@@ -146,7 +154,7 @@ class Training:
             settings.patience,
         )
 
-    def bears_jitter(self, model: CEM) -> bool:
+    def bears_jitter(self, model: ConceptModel) -> bool:
         """Whether the rows are images whose class, as ``model`` sees it, survives a shift by one pixel."""
         x = self.data.x
         if not self.settings.jitter or x.ndim != 4 or min(x.shape[2:]) < 16:
@@ -158,6 +166,6 @@ class Training:
         return all((each == true).float().mean() > 0.85 for each in shifted)
 
 
-def fill_slots(states: Tensor, model: CEM) -> Tensor:
+def fill_slots(states: Tensor, model: ConceptModel) -> Tensor:
     """``states`` with an unknown column for the unlabelled embedding of a model that has no concepts."""
     return states if states.shape[1] else states.new_full((len(states), model.n_concepts), torch.nan)

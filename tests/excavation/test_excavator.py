@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from excavate import Excavator, InputError
-from excavate.evaluation.metrics import auc
+from excavate.evaluation.scores import auc
 from excavate.runs import stages, training
 from excavate_cem import CEM, Schedule, fit_cem
 
