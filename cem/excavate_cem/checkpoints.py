@@ -42,7 +42,7 @@ def import_cem(
         sigmoidal_embedding: The first release's option of that name, which is not recorded either.
         input_shape: ``[channels, H, W]``, for a small CNN whose images are not square.
     """
-    state = _read_state(Path(path))
+    state = read_state(Path(path))
     generators, scorers, layers = (_linear_layers(state, part) for part in (_GENERATORS, _SCORERS, _PREDICTOR))
     if not (generators and scorers and layers):
         kind = "a Concept Bottleneck Model, which has no embeddings" if "x2c" in "".join(state) else "not a known CEM"
@@ -74,7 +74,7 @@ def import_cem(
     return model.eval()
 
 
-def _read_state(path: Path) -> dict[str, Tensor]:
+def read_state(path: Path) -> dict[str, Tensor]:
     try:
         state = torch.load(path, map_location="cpu", weights_only=True)
     except OSError as error:

@@ -130,6 +130,13 @@ class CEM(ConceptModel):
         logits = self.predictor(seen.flatten(1))
         return functional.pad(logits, (1, 0)) if self.layout.single_logit else logits, embeddings
 
+    def concept_vectors(self, latent: Tensor) -> Tensor:
+        """``[C, L]``: the direction in the latent that raises each concept's logit, averaged over these rows."""
+        with torch.enable_grad():
+            shift = torch.zeros_like(latent[0])
+            slopes: Tensor = torch.autograd.functional.jacobian(lambda by: self.score(latent + by)[1].mean(0), shift)
+        return slopes
+
     def with_concepts(self, columns: Sequence[int], backbone: nn.Module) -> CEM:
         """A copy that has only these concepts, on another backbone. It needs the default layout."""
         state = {name: t for name, t in self.state_dict().items() if not name.startswith("backbone.")}

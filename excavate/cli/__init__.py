@@ -10,68 +10,54 @@ import typer
 from typer import Argument, Option
 
 from ..errors import InputError
+from . import posthoc
+from .options import Data, Decimal, Device, Encoding, ImageColumn, Run, Sheet, TextColumn, listed, text
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 # The user's own program runs outside typer, which would reinterpret its Ctrl-C and its errors.
 _afterwards: list[Callable[[], None]] = []
 
 
-def _parse_setting(text: str) -> tuple[str, Any]:
-    name, _, value = text.partition("=")
+def _parse_setting(given: str) -> tuple[str, Any]:
+    name, _, value = given.partition("=")
     try:
         return name.strip().replace("-", "_"), json.loads(value.lower().replace("none", "null"))
     except ValueError:
         raise InputError(
-            f"--set takes NAME=VALUE, with a number, true, false or none as the value; got {text!r}."
+            f"--set takes NAME=VALUE, with a number, true, false or none as the value; got {given!r}."
         ) from None
-
-
-def listed(text: str) -> list[str]:
-    return list(dict.fromkeys(part.strip() for part in text.split(",") if part.strip()))
-
-
-def _text(help: str, metavar: str = "COLUMN") -> Any:
-    return Option(help=help, metavar=metavar)
-
-
-Sheet = Annotated[str | None, _text("The workbook's sheet. Default: the one with these columns.", "NAME")]
-Encoding = Annotated[str | None, _text("Of a text file. Default: UTF-8.", "NAME")]
-Decimal = Annotated[str | None, _text("The decimal mark, where the cells leave it open.", ".|,")]
-Run = Annotated[Path, Argument(metavar="RUN", help="A run folder.")]
-Data = Annotated[Path | None, Option(help="The folder that holds the data sets' downloads. Default: $EXCAVATE_DATA.")]
-Device = Annotated[str | None, _text("auto (default), cpu, cuda or cuda:N.", "NAME")]
 
 
 @app.callback(invoke_without_command=True)
 def excavate(
     context: typer.Context,
     task: Annotated[
-        str | None, _text("digits-add (default; needs no files), mnist-add, dsprites, cub or awa.", "NAME")
+        str | None, text("digits-add (default; needs no files), mnist-add, dsprites, cub or awa.", "NAME")
     ] = None,
     data: Data = None,
     table: Annotated[Path | None, Option(help="Your own data: csv, tsv, json, jsonl, parquet, xlsx or npz.")] = None,
-    label: Annotated[str | None, _text("The class to predict.")] = None,
-    concepts: Annotated[str | None, _text("The concepts that you labelled. Patterns like has_* work.", "A,B")] = None,
-    bank: Annotated[str | None, _text("Concepts kept from training, to score the discovered ones.", "X,Y")] = None,
-    image_column: Annotated[str | None, _text("Image paths, relative to the table.")] = None,
-    text_column: Annotated[str | None, _text("Texts.")] = None,
-    features: Annotated[str | None, _text("The input columns. Default: all others, less ids.", "A,B")] = None,
-    ignore: Annotated[str | None, _text("Columns that are not features.", "A,B")] = None,
-    split_column: Annotated[str | None, _text("train, validation or test. Default: a stratified split.")] = None,
-    group_column: Annotated[str | None, _text("Rows that share a value stay on one side of the split.")] = None,
+    label: Annotated[str | None, text("The class to predict.")] = None,
+    concepts: Annotated[str | None, text("The concepts that you labelled. Patterns like has_* work.", "A,B")] = None,
+    bank: Annotated[str | None, text("Concepts kept from training, to score the discovered ones.", "X,Y")] = None,
+    image_column: ImageColumn = None,
+    text_column: TextColumn = None,
+    features: Annotated[str | None, text("The input columns. Default: all others, less ids.", "A,B")] = None,
+    ignore: Annotated[str | None, text("Columns that are not features.", "A,B")] = None,
+    split_column: Annotated[str | None, text("train, validation or test. Default: a stratified split.")] = None,
+    group_column: Annotated[str | None, text("Rows that share a value stay on one side of the split.")] = None,
     sheet: Sheet = None,
     encoding: Encoding = None,
     decimal: Decimal = None,
-    method: Annotated[str | None, _text("split (default), or paper for the published algorithm.", "NAME")] = None,
-    schedule: Annotated[str | None, _text("quick, or paper (hours on a CPU). Default: by method.", "NAME")] = None,
+    method: Annotated[str | None, text("split (default), or paper for the published algorithm.", "NAME")] = None,
+    schedule: Annotated[str | None, text("quick, or paper (hours on a CPU). Default: by method.", "NAME")] = None,
     max_concepts: Annotated[int | None, Option(help="Discover at most this many. Default: all; 10 for paper.")] = None,
-    backbone: Annotated[str | None, _text("mlp, cnn, paper-cnn, a timm model or a text encoder.", "NAME")] = None,
+    backbone: Annotated[str | None, text("mlp, cnn, paper-cnn, a timm model or a text encoder.", "NAME")] = None,
     fine_tune: Annotated[bool | None, Option("--fine-tune", help="Train a pretrained backbone first.")] = None,
     initial: Annotated[Path | None, Option(help="A trained CEM to excavate: a run folder or a checkpoint.")] = None,
-    activation: Annotated[str | None, _text("That checkpoint's. Default: leakyrelu.", "NAME")] = None,
+    activation: Annotated[str | None, text("That checkpoint's. Default: leakyrelu.", "NAME")] = None,
     seed: Annotated[int | None, Option(help="Governs the split and the run. Default: 0.")] = None,
     device: Device = None,
-    backend: Annotated[str | None, _text("auto (default), native, triton, cuml or torch.", "NAME")] = None,
+    backend: Annotated[str | None, text("auto (default), native, triton, cuml or torch.", "NAME")] = None,
     compile: Annotated[bool | None, Option(help="Force torch.compile on or off. Default: long runs on CUDA.")] = None,
     epochs: Annotated[int | None, Option(help="Epochs in each training. Default: by method.")] = None,
     settings: Annotated[
@@ -103,7 +89,7 @@ def excavate(
 def predict(
     run: Run,
     table: Annotated[Path, Option(help="The new rows. Concept cells that are filled in act as interventions.")],
-    column: Annotated[str | None, _text("The images or texts, if not where the run had them.")] = None,
+    column: Annotated[str | None, text("The images or texts, if not where the run had them.")] = None,
     interventions: Annotated[bool, Option(help="Whether to use the concept cells.")] = True,
     sheet: Sheet = None,
     encoding: Encoding = None,
@@ -133,7 +119,7 @@ def review(
     run: Run,
     file: Annotated[Path | None, Argument(metavar="[FILE]", help="The review. Default: RUN/review.json.")] = None,
     suggest: Annotated[Path | None, Option(help="A word list, one to a line, to suggest names from.")] = None,
-    suggest_with: Annotated[str | None, _text("The Hugging Face model that suggests.", "NAME")] = None,
+    suggest_with: Annotated[str | None, text("The Hugging Face model that suggests.", "NAME")] = None,
     out: Annotated[Path | None, Option(help="The reviewed run. Default: a new folder, RUN-reviewed.")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the run in --out, or RUN itself.")] = False,
     device: Device = None,
@@ -146,10 +132,10 @@ def review(
 
 @app.command()
 def reproduce(
-    tasks: Annotated[str, _text("Of digits-add, mnist-add, dsprites, cub and awa.", "A,B")] = "mnist-add,dsprites,cub",
-    methods: Annotated[str, _text("Of split and paper.", "A,B")] = "split,paper",
-    seeds: Annotated[str, _text("One run for each.", "N,M")] = "0,1,2",
-    schedule: Annotated[str, _text("quick, or paper (days on a CPU).", "NAME")] = "quick",
+    tasks: Annotated[str, text("Of digits-add, mnist-add, dsprites, cub and awa.", "A,B")] = "mnist-add,dsprites,cub",
+    methods: Annotated[str, text("Of split and paper.", "A,B")] = "split,paper",
+    seeds: Annotated[str, text("One run for each.", "N,M")] = "0,1,2",
+    schedule: Annotated[str, text("quick, or paper (days on a CPU).", "NAME")] = "quick",
     steps: Annotated[bool, Option(help="Draw Figure 2, which retrains once for each concept.")] = True,
     max_concepts: Annotated[int | None, Option(help="Discover at most this many.")] = None,
     epochs: Annotated[int | None, Option(help="Epochs in each training. Default: by schedule.")] = None,
@@ -174,6 +160,9 @@ def reproduce(
         settings=None if epochs is None else {"epochs": epochs},
     )
     print_study(out, summary)
+
+
+posthoc.register(app)
 
 
 @app.command()

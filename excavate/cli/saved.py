@@ -5,11 +5,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ..errors import InputError
+from ..data.examples import read_text
 from ..runs.devices import choose_device
 from ..runs.excavator import around
-from ..runs.folder import check_destination
-from ..runs.job import claim_new_folder
+from ..runs.folder import check_destination, claim_new_folder
 from ..runs.review import read_review
 from ..runs.storage import read_run
 from .summary import print_summary
@@ -59,11 +58,7 @@ def review_run(
     if file or not words:
         model = model.review(**read_review(file or run / "review.json", fitted))
     if words:
-        try:
-            lines = words.read_text(encoding="utf-8-sig").splitlines()
-        except (OSError, UnicodeError) as error:
-            raise InputError(f"Cannot read {words} as UTF-8 text: {error}") from error
-        for name, suggestion in model.suggest_names(lines, namer).items():
+        for name, suggestion in model.suggest_names(read_text(words).splitlines(), namer).items():
             print(f"{name}: suggested name {suggestion!r}")
     here = run.resolve()
     folder = out or claim_new_folder(here.with_name(f"{here.name}-reviewed"))

@@ -11,6 +11,8 @@ from PIL import Image, ImageOps
 
 from ..errors import InputError
 
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp", ".gif")
+
 
 @contextmanager
 def _opened(path: Path, where: str = "") -> Iterator[Image.Image]:

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ..errors import InputError
-from .scikit_learn import accel
+from .patches import accel
 
 
 def prepare_accelerated(target: str, arguments: list[str], *, as_module: bool) -> Callable[[], None]:

@@ -17,7 +17,7 @@ class Tally:
 
     def __str__(self) -> str:
         if not self.calls:
-            return "excavate accel sped up nothing: this process made no KMeans or silhouette call."
+            return "excavate accel sped up nothing: this process made no KMeans, silhouette or TCAV call."
         lines = ["excavate accel:"]
         for (function, served_by), calls in sorted(self.calls.items()):
             count, seconds = f"{calls:,} call{'s' * (calls != 1):1}", self._seconds[function, served_by]

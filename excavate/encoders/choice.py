@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from excavate_cem import BACKBONES, build_backbone
 
+from ..data.images import IMAGE_SUFFIXES, longest_side
 from ..data.inputs import read_features
 from ..errors import InputError
 from .base import Arrays, Encoder
@@ -19,7 +20,6 @@ from .pretrained import Pretrained
 DEFAULT_IMAGE_MODEL = "resnet18.a1_in1k"
 DEFAULT_TEXT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 _SMALL_IMAGE = 64  # pixels; up to this, images are not photographs and the small CNN is trained on them
-_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp", ".gif")
 # Imported when used, since most need pandas.
 _MODULES = {"Arrays": "base", "Columns": "columns", "Pixels": "photos", "Photos": "photos", "Texts": "texts"}
 _MODULES["Paths"] = "augmented"
@@ -60,8 +60,6 @@ def choose_encoder(
     small_cnn = "paper-cnn" if schedule == "paper" else "cnn"
     first = _first_item(X)
     if isinstance(first, os.PathLike) or (isinstance(first, str) and _is_image_path(first)):
-        from ..data.images import longest_side
-
         side = 0 if pretrained else longest_side([Path(each) for each in X if isinstance(each, str | os.PathLike)])
         if pretrained or (backbone is None and side > _SMALL_IMAGE):
             return encoder_class("Photos")(pretrained or DEFAULT_IMAGE_MODEL, device), "mlp"
@@ -97,4 +95,4 @@ def choose_encoder(
 
 
 def _is_image_path(text: str) -> bool:
-    return text.lower().endswith(_IMAGE_SUFFIXES) and (" " not in text or os.path.exists(text))  # noqa: PTH110
+    return text.lower().endswith(IMAGE_SUFFIXES) and (" " not in text or os.path.exists(text))  # noqa: PTH110

@@ -30,7 +30,7 @@ def read_paths(X: Any, name: str) -> list[Path]:
     return paths
 
 
-def _pixels(paths: Sequence[Path], shape: Sequence[int], crop_share: float | None = 1.0) -> Tensor:
+def pixels(paths: Sequence[Path], shape: Sequence[int], crop_share: float | None = 1.0) -> Tensor:
     """The middle ``crop_share`` of each image at this size, from 0 to 1. With ``None`` it is cut out unscaled."""
     channels, height, width = shape
 
@@ -68,7 +68,7 @@ class Pixels(Files):
         return read_paths(X, name)
 
     def encode(self, rows: Any, report: Callable[[float], None] = lambda share: None) -> Tensor:
-        return _pixels(rows, self.shape)
+        return pixels(rows, self.shape)
 
     def describe(self) -> dict[str, Any]:
         return {"shape": self.shape}
@@ -113,7 +113,7 @@ class Photos(Files, Pretrained):
         if isinstance(rows, Tensor):
             return rows[list(chosen)] / (255 if rows.dtype == torch.uint8 else 1)
         config: Any = self.net.config
-        return _pixels([rows[i] for i in chosen], config["input_size"], config["crop_pct"])
+        return pixels([rows[i] for i in chosen], config["input_size"], config["crop_pct"])
 
     def describe(self) -> dict[str, Any]:
         return {"name": self.name, "options": self.options}

@@ -23,12 +23,16 @@ def from_address(address: str) -> Image.Image:
     return Image.open(io.BytesIO(base64.b64decode(address.partition(",")[2]))).convert("RGB")
 
 
-def tensor_picture(image: Tensor) -> str:
-    """``[channels, H, W]`` on any scale. Three channels are colour; others lie side by side."""
+def tensor_picture(image: Tensor, *, scaled: bool = False) -> str:
+    """``[channels, H, W]`` on any scale, or ``scaled`` from 0 to 1. Three channels are colour; others lie side by side."""
     low, high = image.float().aminmax()
-    scaled = (image if low >= 0 and 0.5 <= high <= 1 else (image - low) / (high - low).clamp(min=1e-12)).float().cpu()
+    shown = (
+        (image if scaled or (low >= 0 and 0.5 <= high <= 1) else (image - low) / (high - low).clamp(min=1e-12))
+        .float()
+        .cpu()
+    )
     if len(image) == 3:
-        pixels = scaled.permute(1, 2, 0)
+        pixels = shown.permute(1, 2, 0)
     else:
-        pixels = torch.cat(functional.pad(scaled[:_MOST_CHANNELS], (0, 1), value=0.5).unbind(), 1)[:, :-1]
+        pixels = torch.cat(functional.pad(shown[:_MOST_CHANNELS], (0, 1), value=0.5).unbind(), 1)[:, :-1]
     return as_address(Image.fromarray((pixels * 255).round().byte().contiguous().numpy()))

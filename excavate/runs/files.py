@@ -19,7 +19,9 @@ LOCK = ".lock"
 
 
 def as_json(value: Any) -> bytes:
-    return json.dumps(value, indent=2, allow_nan=False).encode() + b"\n"
+    """JSON has no infinity or NaN, so they become null."""
+    finite = json.loads(json.dumps(value), parse_constant=lambda _: None)
+    return json.dumps(finite, indent=2).encode() + b"\n"
 
 
 def as_safetensors(tensors: Mapping[str, Tensor]) -> bytes:

@@ -4,9 +4,11 @@ A new run is written in full to ``.writing``, which one rename turns into ``.nex
 is the folder's run: readers prefer ``.next`` while its files are moved out, ``run.json`` last.
 """
 
+import itertools
 import json
 import shutil
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +16,20 @@ from ..errors import InputError
 from .files import as_json, checksum, locked, write_whole, writing
 
 FORMAT_VERSION = 1
+RUNS = Path("runs")
 DESCRIPTION, SETTINGS, STAGES = "run.json", "settings.toml", ".stages"
 FILES = ("model.safetensors", "labels.safetensors", "metrics.json", "report.html", SETTINGS, DESCRIPTION)
 _NEXT, _WRITING = ".next", ".writing"
+
+
+def claim_new_folder(stem: Path) -> Path:
+    with writing(stem.parent):
+        for suffix in itertools.chain([""], (f"-{n}" for n in itertools.count(2))):
+            folder = stem.with_name(stem.name + suffix)
+            with suppress(FileExistsError):
+                folder.mkdir(parents=True)
+                break
+    return folder
 
 
 def file_of(folder: Path, name: str) -> Path:

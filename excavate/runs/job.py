@@ -1,11 +1,10 @@
 """Runs a built-in task or a user's table from start to finish, or on from where it was cut short."""
 
-import itertools
 import shutil
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,21 +14,19 @@ from ..data.task import Task
 from ..data.tasks import data_folder, definition, load_task
 from ..errors import InputError, as_input_error
 from .excavator import Excavator, schedule_of
-from .files import LOCK, locked, write_whole, writing
-from .folder import DESCRIPTION, SETTINGS, STAGES, check_destination, file_of, read_description, read_json
+from .files import LOCK, locked, write_whole
+from .folder import (
+    DESCRIPTION,
+    RUNS,
+    SETTINGS,
+    STAGES,
+    check_destination,
+    claim_new_folder,
+    file_of,
+    read_description,
+    read_json,
+)
 from .options import MODEL, TABLE, as_toml, combined, read_options
-
-_RUNS = Path("runs")
-
-
-def claim_new_folder(stem: Path) -> Path:
-    with writing(stem.parent):
-        for suffix in itertools.chain([""], (f"-{n}" for n in itertools.count(2))):
-            folder = stem.with_name(stem.name + suffix)
-            with suppress(FileExistsError):
-                folder.mkdir(parents=True)
-                break
-    return folder
 
 
 def _load(options: dict[str, Any], seed: int) -> Task:
@@ -120,7 +117,7 @@ def run_job(options: dict[str, Any], *, resume: bool, overwrite: bool) -> tuple[
         if earlier is None:
             return out, read_json(out, "metrics.json")
         options = earlier
-    check_destination(out or _RUNS, overwrite or resume or out is None)
+    check_destination(out or RUNS, overwrite or resume or out is None)
     if "table" not in options:
         data = data_folder(options.get("data"))
         options = {"task": "digits-add"} | options | ({"data": str(data.absolute())} if data else {})
@@ -130,7 +127,7 @@ def run_job(options: dict[str, Any], *, resume: bool, overwrite: bool) -> tuple[
         print(note, file=sys.stderr)
 
     name = Path(options["table"]).stem if "table" in options else options["task"]
-    folder = out or claim_new_folder(_RUNS / f"{name}-{time.strftime('%Y%m%d-%H%M%S')}")
+    folder = out or claim_new_folder(RUNS / f"{name}-{time.strftime('%Y%m%d-%H%M%S')}")
     options = {"method": model.method, "seed": model.seed, "device": "auto", "backend": "auto"} | options
     with _working_in(folder, options, afresh=not resume) as stages:
         check_destination(folder, overwrite or resume)  # another run may have ended while the data were read

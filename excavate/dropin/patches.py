@@ -1,4 +1,4 @@
-"""Puts our kernels behind scikit-learn's ``KMeans`` and silhouette functions.
+"""Puts our kernels behind scikit-learn's ``KMeans`` and silhouette functions, and our TCAV behind Captum's.
 
 Their bodies are swapped and their identities kept. So every earlier import, subclass and pipeline
 follows, and a fitted ``KMeans`` is scikit-learn's own, whose pickle opens without this package.
@@ -46,12 +46,35 @@ def _stand_in(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
     return stand_in
 
 
+def _replace(owner: type, name: str, method: Callable[..., Any]) -> None:
+    own = vars(owner).get(name)
+    _patches.callback(partial(setattr, owner, name, own) if own else partial(delattr, owner, name))
+    setattr(owner, name, method)
+
+
 def _patch_kmeans(module: ModuleType) -> None:
     kmeans = module.KMeans
     for method in ("fit", "predict"):
-        own = vars(kmeans).get(method)
-        _patches.callback(partial(setattr, kmeans, method, own) if own else partial(delattr, kmeans, method))
-        setattr(kmeans, method, _stand_in(f"KMeans.{method}", getattr(kmeans, method)))
+        _replace(kmeans, method, _stand_in(f"KMeans.{method}", getattr(kmeans, method)))
+
+
+def _patch_tcav(module: ModuleType) -> None:
+    from .captum import TCAV
+
+    @wraps(TCAV.interpret)
+    def interpret(self: Any, *args: Any, **kwargs: Any) -> Any:
+        start, result = time.perf_counter(), TCAV.interpret(self, *args, **kwargs)
+        for tally in _tallies:
+            tally.add(
+                "TCAV.interpret",
+                "cuda" if any(p.is_cuda for p in self.model.parameters()) else "cpu",
+                time.perf_counter() - start,
+            )
+        return result
+
+    for name, method in (vars(TCAV) | {"interpret": interpret}).items():
+        if callable(method):
+            _replace(module.TCAV, name, method)
 
 
 def _patch_silhouettes(module: ModuleType) -> None:
@@ -65,7 +88,7 @@ def _patch_silhouettes(module: ModuleType) -> None:
 
 @contextmanager
 def accel(*, summary: bool = True) -> Iterator[Tally]:
-    """Run scikit-learn's ``KMeans``, ``silhouette_score`` and ``silhouette_samples`` on our kernels.
+    """Run scikit-learn's ``KMeans``, ``silhouette_score`` and ``silhouette_samples``, and Captum's ``TCAV``, on ours.
 
     It applies to all threads. On leaving, it says on standard error what it sped up, if ``summary``.
     """
@@ -73,7 +96,11 @@ def accel(*, summary: bool = True) -> Iterator[Tally]:
     with _switching:
         if not _tallies:
             watcher = ImportWatcher(
-                {"sklearn.cluster._kmeans": _patch_kmeans, "sklearn.metrics.cluster._unsupervised": _patch_silhouettes}
+                {
+                    "sklearn.cluster._kmeans": _patch_kmeans,
+                    "sklearn.metrics.cluster._unsupervised": _patch_silhouettes,
+                    "captum.concept._core.tcav": _patch_tcav,
+                }
             )
             _patches.callback(watcher.stop)
             watcher.start()

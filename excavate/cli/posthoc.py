@@ -1,0 +1,69 @@
+"""The commands that look into a trained model: their arguments."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Option
+
+from .options import Device, ImageColumn, Out, Overwrite, Seed, TextColumn, listed, text
+
+Model = Annotated[str, text("A timm model, a Hugging Face text classifier, or file.py:function.", "NAME")]
+Weights = Annotated[Path | None, Option(help="A state dict for the model.")]
+Inputs = Annotated[Path, Option("--inputs", "--images", help="Examples of --target, or one subfolder for each class.")]
+Target = Annotated[str | None, text("The class of the inputs: a number or a name.", "CLASS")]
+Layer = Annotated[str | None, text("Default: a late stage of the model.", "NAME")]
+Features = Annotated[str | None, text("The model's input columns, in order. Default: all.", "A,B")]
+_STATUS = {"pass": 0, "fail": 1, "inconclusive": 3}
+
+
+def _given(arguments: dict[str, Any], *lists: str) -> tuple[Any, dict[str, Any]]:
+    """The reader that the column options describe, and the other options with ``lists`` split at commas."""
+    from ..data.examples import ExampleReader
+
+    options: dict[str, Any] = {
+        name: listed(value) if name in (*lists, "features") else value for name, value in arguments.items()
+    }
+    options.pop("context", None)
+    return ExampleReader(**{name: options.pop(name) for name in ("image_column", "text_column", "features")}), options
+
+
+def scan(
+    context: typer.Context,
+    model: Model,
+    concepts: Annotated[Path, Option("--concepts", "--library", help="A folder of named sets, or a labelled table.")],
+    inputs: Inputs,
+    random: Annotated[Path | None, Option(help="Counterexamples. Default: the table, or the other concepts.")] = None,
+    target: Target = None,
+    layers: Annotated[str | None, Option("--layers", "--layer", help="Default: the last three stages.")] = None,
+    expect: Annotated[Path | None, Option(help="Lines such as 'striped matters for zebra', to check.")] = None,
+    weights: Weights = None,
+    concept_columns: Annotated[str | None, text("The concepts, if --concepts is a table.", "A,B")] = None,
+    hierarchy: Annotated[Path | None, Option(help="A table of parent and child concepts.")] = None,
+    image_column: ImageColumn = None,
+    text_column: TextColumn = None,
+    features: Features = None,
+    pool: Annotated[str, text("mean over positions, or none to flatten each layer.", "NAME")] = "mean",
+    classifier: Annotated[str, text("svm, ridge or mean.", "NAME")] = "svm",
+    test: Annotated[str, text("permutation, or the paper's uncalibrated t-test.", "NAME")] = "permutation",
+    runs: Annotated[int, Option(help="CAVs for each concept and layer.")] = 20,
+    alpha: Annotated[float, Option(help="The chance of any false positive.")] = 0.05,
+    dream: Annotated[bool, Option("--dream", help="Add each CAV's DeepDream to the report.")] = False,
+    seed: Seed = 0,
+    device: Device = None,
+    out: Out = None,
+    overwrite: Overwrite = False,
+) -> None:
+    reader, options = _given(locals(), "concept_columns", "target", "layers")
+    from ..runs.audits import run_scan
+    from .findings import print_scan
+
+    options["pool"] = None if pool == "none" else pool
+    folder, audit = run_scan(context.info_name or "tcav", reader, **options)
+    print_scan(folder, audit)
+    raise typer.Exit(_STATUS[audit.outcome])
+
+
+def register(app: typer.Typer) -> None:
+    app.command("tcav", help="Test how much each concept matters to a trained model's classes.")(scan)
+    app.command("audit", help="Scan a concept library against expectations. Exits 1 on a failure, 3 if unsure.")(scan)

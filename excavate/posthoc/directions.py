@@ -1,0 +1,114 @@
+"""Finds concept vectors that are complete and each of one kind (Yeh et al., 2019), and two baselines."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from excavate_cem import Batches, Schedule, train
+from excavate_kernels import KMeans
+from excavate_kernels.arrays import like
+
+from ..discovery.geometry import cluster_means
+from ..errors import InputError
+from ..seeding import seeded
+from .game import Game, Split, split_model
+
+METHODS = ("completeness", "pca", "kmeans")
+_SAMPLE, _STEPS, _BATCH = 20_000, 1000, 128
+
+
+@dataclass(frozen=True)
+class Directions:
+    vectors: Any  # [M, D], at unit length
+    completeness: float  # by projection, on the given rows
+    nearest: list[list[int]]  # for each concept, the rows that have most of it
+    positions: list[list[int]]  # and where in each of those rows
+
+
+def sparsity(vectors: Tensor, means: Tensor) -> Tensor:
+    """Cluster-sparsity plus concept-sparsity: a concept should stand out in few clusters, and a cluster for one concept."""
+    saliency = means @ functional.normalize(vectors, dim=1).T
+    rho = functional.normalize(saliency - saliency.mean(0), dim=0).abs()
+    overlaps = rho.T @ rho
+    return rho.mean() + (overlaps.sum() - overlaps.trace()) / len(vectors) ** 2
+
+
+def _principal(sample: Tensor, count: int) -> Tensor:
+    """About the origin, since a projection keeps no mean."""
+    return torch.svd_lowrank(sample, min(count + 16, *sample.shape), niter=6)[2][:, :count].T
+
+
+def _centres(sample: Tensor, count: int, seed: int) -> Tensor:
+    return torch.as_tensor(
+        KMeans(min(count, len(sample)), n_init=3, random_state=seed % 2**32).fit(sample).cluster_centers_
+    )
+
+
+def _learnt(split: Split, start: Tensor, means: Tensor, weight: float) -> Tensor:
+    holder, identity = nn.ParameterList([start.clone()]), torch.eye(len(start), device=start.device)
+
+    def loss(_: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+        with torch.autocast(x.device.type, enabled=False):
+            vectors = functional.normalize(holder[0], dim=1)
+            projected = x @ vectors.T @ torch.linalg.solve_ex(vectors @ vectors.T + 1e-5 * identity, vectors).result
+        return split.losses(split.head(projected), y).mean() + weight * sparsity(vectors, means)
+
+    batches = Batches([split.features, split.y], _BATCH, start.device, shuffle=True)
+    rate = 0.25 / start.shape[1] ** 0.5
+    train(holder, batches, loss, Schedule(-(-_STEPS // len(batches)), _BATCH, rate, one_cycle=True))
+    return holder[0].detach()
+
+
+def discover_concepts(
+    features: Any,
+    head: Any,
+    y: Any,
+    n_concepts: int = 5,
+    *,
+    method: str = "completeness",
+    clusters: Any = None,
+    sparsity_weight: float = 5.0,
+    seed: int = 0,
+) -> Directions:
+    """Concept vectors for a model, given as for ``completeness``.
+
+    Args:
+        method: ``"completeness"`` minimises the head's loss on the projected features, plus the two sparsity
+            terms. ``"pca"`` and ``"kmeans"`` are the baselines.
+        clusters: How many K-Means clusters the sparsity terms look at, or the cluster of each row and position.
+    """
+    with split_model(features, head, y) as split, seeded(seed, split.y.device):
+        x = split.features.flatten(0, 1)
+        if method not in METHODS or not 1 <= n_concepts <= min(x.shape):
+            raise InputError(f"Expected method among {METHODS} and n_concepts from 1 to {min(x.shape)}.")
+        present = x.any(1).nonzero()[:, 0]  # padding is all zeros
+        sample = x[present[torch.randperm(len(present))[:_SAMPLE]]]
+        if method == "kmeans":
+            vectors = _centres(sample, n_concepts, seed)
+        else:
+            vectors = _principal(sample, n_concepts)
+        if method == "completeness":
+            if clusters is None or isinstance(clusters, int):
+                means = _centres(sample, clusters or max(20, 3 * n_concepts), seed)
+            else:
+                numbers, own = torch.as_tensor(clusters).flatten().to(x.device).unique(return_inverse=True)
+                if len(own) != len(x) or len(numbers) < 2:
+                    raise InputError(f"clusters must name two or more clusters, for all {len(x)} rows and positions.")
+                means = cluster_means(x, own, len(numbers))
+            vectors = _learnt(split, vectors, means, sparsity_weight)
+        vectors = functional.normalize(vectors, dim=1)
+        # A concept is the rare end of its direction.
+        along = (sample - sample.mean(0)) @ vectors.T
+        vectors = vectors if method == "kmeans" else vectors * (1 - 2 * (along.pow(3).sum(0) < 0))[:, None]
+        score = float(Game(split, vectors, "projection")(torch.ones(1, len(vectors), dtype=torch.bool)).sum())
+        return Directions(like(vectors, features), score, *nearest_examples(split.features, vectors))
+
+
+def nearest_examples(features: Tensor, vectors: Tensor, count: int = 8) -> tuple[list[list[int]], list[list[int]]]:
+    """The rows of ``features`` ``[N, positions, D]`` that go furthest along each vector, and at which positions."""
+    best = (features @ vectors.T).masked_fill(~features.any(2, keepdim=True), -torch.inf).max(1)
+    rows = best.values.topk(min(count, len(features)), 0).indices
+    return rows.T.tolist(), best.indices.gather(0, rows).T.tolist()
