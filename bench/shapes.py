@@ -1,4 +1,4 @@
-"""The synthetic task of Yeh et al. (2020), at 40 × 40 pixels: 15 shapes, of which 5 decide the 15 labels.
+"""The synthetic task of Yeh et al. (2020), at 50 × 50 pixels: 15 shapes, of which 5 decide the 15 labels.
 
 Usage: python bench/shapes.py SEED [SEED ...]
 """
@@ -12,7 +12,7 @@ from torch.nn import functional
 from excavate.posthoc import completeness, concept_shap, discover_concepts
 from excavate_cem import Batches, Schedule, train
 
-GRID, CELL, SHAPES, RELEVANT = 5, 8, 15, 5
+GRID, CELL, SHAPES, RELEVANT = 5, 10, 15, 5
 
 
 def glyphs():
@@ -31,7 +31,7 @@ def draw(n):
     colours = (torch.randint(1, 8, (n, SHAPES, 1)) >> torch.arange(3) & 1) * present[..., None]
     cells = torch.zeros(n, GRID**2, 3, CELL, CELL)
     places = torch.rand(n, GRID**2).argsort(1)[:, :SHAPES]
-    cells[torch.arange(n)[:, None], places, :, :7, :7] = colours[..., None, None] * glyphs()[:, None]
+    cells[torch.arange(n)[:, None], places, :, 1:8, 1:8] = colours[..., None, None] * glyphs()[:, None]
     x = cells.view(n, GRID, GRID, 3, CELL, CELL).permute(0, 3, 1, 4, 2, 5).reshape(n, 3, GRID * CELL, -1)
     a, b, c, d, e = present.T[:RELEVANT]
     y = [
@@ -41,12 +41,16 @@ def draw(n):
     return x.contiguous(memory_format=torch.channels_last), torch.stack(y, 1).float(), present[:, :RELEVANT]
 
 
-def trained(x, y, epochs=5):
-    def block(inputs, outputs, kernel):
-        return nn.Conv2d(inputs, outputs, kernel, 2, (kernel - 1) // 2), nn.BatchNorm2d(outputs), nn.ReLU()
+def trained(x, y, epochs=4):
+    """As in the paper, the concepts live on a 4 × 4 map, whose positions do not line up with the 5 × 5 cells."""
 
-    body = nn.Sequential(*block(3, 32, 4), *block(32, 64, 2), *block(64, 64, 2))
-    head = nn.Sequential(nn.Flatten(), nn.Linear(64 * GRID**2, 200), nn.ReLU(), nn.Linear(200, SHAPES))
+    def block(inputs, outputs, kernel, stride, pool):
+        convolution = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2)
+        return convolution, *[nn.MaxPool2d(pool)] * (pool > 1), nn.BatchNorm2d(outputs), nn.ReLU()
+
+    body = nn.Sequential(*block(3, 16, 5, 2, 1), *block(16, 32, 3, 1, 2), *block(32, 64, 3, 1, 3))
+    body.to(memory_format=torch.channels_last)
+    head = nn.Sequential(nn.Flatten(), nn.Linear(64 * 4**2, 200), nn.ReLU(), nn.Linear(200, SHAPES))
     batches = Batches([x, y], 64, x.device, shuffle=True)
     schedule = Schedule(epochs, 64, 4e-3, weight_decay=0.1, one_cycle=True)
     train(
@@ -76,9 +80,10 @@ if __name__ == "__main__":
         for method in ("completeness", "pca", "kmeans"):
             vectors = discover_concepts(features, head, y[:8000], RELEVANT, method=method, seed=seed).vectors
             each, score = alignments(test, vectors, present), completeness(test, head, test_y, vectors)
+            refit = completeness(test, head, test_y, vectors, "refit").score
             print(
                 f"seed {seed}, {method:12}: {int((each > 0.9).sum())} shapes found, alignment {each.mean():.3f}, "
-                f"completeness {score.score:.3f} (refit {completeness(test, head, test_y, vectors, 'refit').score:.3f}), "
+                f"completeness {score.score:.3f} (refit {refit:.3f}), "
                 f"model accuracy {score.model_accuracy:.3f}, ConceptSHAP",
                 *(f"{value:.2f}" for value in concept_shap(test, head, test_y, vectors).values),
                 flush=True,

@@ -7,12 +7,18 @@ from .errors import InputError
 
 if TYPE_CHECKING:
     from .discovery.api import discover
+    from .runs.educer import Educer
     from .runs.excavator import Excavator, load
 
-__all__ = ["Excavator", "InputError", "discover", "load"]
+__all__ = ["Educer", "Excavator", "InputError", "discover", "load"]
 
 # Imported on first use, so that the command line answers --help without loading torch.
-_HOMES = {"Excavator": ".runs.excavator", "load": ".runs.excavator", "discover": ".discovery.api"}
+_HOMES = {
+    "Educer": ".runs.educer",
+    "Excavator": ".runs.excavator",
+    "load": ".runs.excavator",
+    "discover": ".discovery.api",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -3,20 +3,26 @@
 from .backbones import BACKBONES, build_backbone, latent_size
 from .baselines import CBM, BlackBox
 from .batches import Batches, place
+from .capture import Capture
 from .checkpoints import import_cem
+from .educe import EDUCE
 from .fitting import fit_cem, run_cem
 from .loss import ConceptLoss
 from .model import CEM, CEMOutput, ConceptModel, Layout
 from .pretrained import ImageEncoder, TextEncoder
+from .regularisation import ConceptHeads, fit_with_concepts
 from .trainer import Schedule, train
 
 __all__ = [
     "BACKBONES",
     "CBM",
     "CEM",
+    "EDUCE",
     "Batches",
     "BlackBox",
     "CEMOutput",
+    "Capture",
+    "ConceptHeads",
     "ConceptLoss",
     "ConceptModel",
     "ImageEncoder",
@@ -25,6 +31,7 @@ __all__ = [
     "TextEncoder",
     "build_backbone",
     "fit_cem",
+    "fit_with_concepts",
     "import_cem",
     "latent_size",
     "place",

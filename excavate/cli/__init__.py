@@ -11,7 +11,25 @@ from typer import Argument, Option
 
 from ..errors import InputError
 from . import posthoc
-from .options import Data, Decimal, Device, Encoding, ImageColumn, Run, Sheet, TextColumn, listed, text
+from .options import (
+    Config,
+    Data,
+    Decimal,
+    Device,
+    Encoding,
+    GroupColumn,
+    ImageColumn,
+    Out,
+    Overwrite,
+    Resume,
+    Run,
+    Settings,
+    Sheet,
+    SplitColumn,
+    TextColumn,
+    listed,
+    text,
+)
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 # The user's own program runs outside typer, which would reinterpret its Ctrl-C and its errors.
@@ -43,8 +61,8 @@ def excavate(
     text_column: TextColumn = None,
     features: Annotated[str | None, text("The input columns. Default: all others, less ids.", "A,B")] = None,
     ignore: Annotated[str | None, text("Columns that are not features.", "A,B")] = None,
-    split_column: Annotated[str | None, text("train, validation or test. Default: a stratified split.")] = None,
-    group_column: Annotated[str | None, text("Rows that share a value stay on one side of the split.")] = None,
+    split_column: SplitColumn = None,
+    group_column: GroupColumn = None,
     sheet: Sheet = None,
     encoding: Encoding = None,
     decimal: Decimal = None,
@@ -60,29 +78,56 @@ def excavate(
     backend: Annotated[str | None, text("auto (default), native, triton, cuml or torch.", "NAME")] = None,
     compile: Annotated[bool | None, Option(help="Force torch.compile on or off. Default: long runs on CUDA.")] = None,
     epochs: Annotated[int | None, Option(help="Epochs in each training. Default: by method.")] = None,
-    settings: Annotated[
-        list[str] | None, Option("--set", metavar="NAME=VALUE", help="Any other setting of the method; repeatable.")
-    ] = None,
-    config: Annotated[Path | None, Option(help="A TOML file of these options. Flags win over it.")] = None,
-    out: Annotated[Path | None, Option(help="The run folder. Default: a new one under runs/.")] = None,
-    resume: Annotated[bool, Option("--resume", help="Go on with the run in --out that was cut short.")] = False,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier run in --out.")] = False,
+    settings: Settings = None,
+    config: Config = None,
+    out: Out = None,
+    resume: Resume = False,
+    overwrite: Overwrite = False,
 ) -> None:
     """Train a Concept Embedding Model, discover the concepts that it was not given, and retrain."""
+    if context.invoked_subcommand is None:
+        _run(context.params)
+    elif any(context.params.values()) or 0 in (seed, max_concepts, compile):
+        raise InputError(f"Put the options of {context.invoked_subcommand} after its name.")
+
+
+def _run(flags: dict[str, Any]) -> None:
     from ..runs.options import checked, combined, read_options
 
-    flags = {name: value for name, value in context.params.items() if name not in ("config", "resume", "overwrite")}
-    given = checked(flags | {"settings": dict(map(_parse_setting, settings or [])) or None}, Path())
-    if context.invoked_subcommand:
-        if given or config or resume or overwrite:
-            raise InputError(f"Put the options of {context.invoked_subcommand} after its name.")
-        return
-    options = combined(read_options(config) if config else {}, given)
+    config, resume, overwrite = (flags.pop(name) for name in ("config", "resume", "overwrite"))
+    given = checked(flags | {"settings": dict(map(_parse_setting, flags["settings"] or [])) or None}, Path())
+    options = combined(read_options(Path(config)) if config else {}, given)
 
     from ..runs.job import run_job
     from .summary import print_summary
 
     print_summary(*run_job(options, resume=resume, overwrite=overwrite))
+
+
+@app.command()
+def educe(
+    context: typer.Context,
+    table: Annotated[Path | None, Option(help="csv, tsv, json, jsonl, parquet or xlsx.")] = None,
+    text_column: TextColumn = None,
+    label: Annotated[str | None, text("The class to predict.")] = None,
+    max_concepts: Annotated[int | None, Option("--n-concepts", "--max-concepts", help="Default: 10.")] = None,
+    backbone: Annotated[str | None, text("A text encoder, or a file of word vectors. Default: MiniLM.", "NAME")] = None,
+    bank: Annotated[str | None, text("Labelled concepts to line the discovered ones up with.", "X,Y")] = None,
+    split_column: SplitColumn = None,
+    group_column: GroupColumn = None,
+    sheet: Sheet = None,
+    encoding: Encoding = None,
+    seed: Annotated[int | None, Option(help="Governs the split and the run. Default: 0.")] = None,
+    device: Device = None,
+    epochs: Annotated[int | None, Option(help="Default: about 1,200 steps.")] = None,
+    settings: Settings = None,
+    config: Config = None,
+    out: Out = None,
+    resume: Resume = False,
+    overwrite: Overwrite = False,
+) -> None:
+    """Train a text classifier that explains itself by excerpts, with no concept labels (EDUCE)."""
+    _run(context.params | {"method": "educe"})
 
 
 @app.command()

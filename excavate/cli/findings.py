@@ -1,12 +1,14 @@
 """The tables that close the analyses of trained models."""
 
 from pathlib import Path
+from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
 from ..posthoc.expectations import Audit
+from ..posthoc.extracted import ACEResult
 
 _MOST_ROWS = 40
 
@@ -42,5 +44,33 @@ def print_scan(folder: Path, audit: Audit) -> None:
             f"from {each.evidence.effect_low:+.2f} to {each.evidence.effect_high:+.2f}, at {each.evidence.layer})"
             for each in audit.verdicts
         ),
+        f"Report: {folder / 'report.html'}",
+    )
+
+
+def print_ace(folder: Path, result: ACEResult) -> None:
+    lines = [
+        f"Still right with {'only' if measure == 'sufficient' else 'all but'} the top {len(curves['importance']) - 1} "
+        f"concepts: {curves['importance'][-1]:.0%}; with as many at random: {curves['random'][-1]:.0%}"
+        for measure, curves in result.evaluation.items()
+        if isinstance(curves, dict)
+    ]
+    print_table(
+        ("Concept", "Units", "Within", "Score", "Effect", "Significant"),
+        [
+            (c.name, c.size, c.parent or "", c.finding.score, c.finding.effect, "yes" * c.finding.significant)
+            for c in result.concepts
+        ],
+        *lines,
+        f"Report: {folder / 'report.html'}",
+    )
+
+
+def print_completeness(folder: Path, summary: dict[str, Any]) -> None:
+    print_table(
+        ("Concept", "Share", "Words"),
+        [(each["name"], each["share"], " ".join(each["words"][:6])) for each in summary["concepts"]],
+        *(f"Completeness by {kind}: {each['score']:.3f}" for kind, each in summary["completeness"].items()),
+        *(f"  of {name}, by projection: {score:.3f}" for name, score in summary["baselines"].items()),
         f"Report: {folder / 'report.html'}",
     )

@@ -25,3 +25,10 @@ Out = Annotated[Path | None, Option(help="The folder for the results. Default: a
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace earlier results in --out.")]
 ImageColumn = Annotated[str | None, text("Image paths, relative to the table.")]
 TextColumn = Annotated[str | None, text("Texts.")]
+SplitColumn = Annotated[str | None, text("train, validation or test. Default: a stratified split.")]
+GroupColumn = Annotated[str | None, text("Rows that share a value stay on one side of the split.")]
+Settings = Annotated[
+    list[str] | None, Option("--set", metavar="NAME=VALUE", help="Any other setting of the method; repeatable.")
+]
+Config = Annotated[Path | None, Option(help="A TOML file of these options. Flags win over it.")]
+Resume = Annotated[bool, Option("--resume", help="Go on with the run in --out that was cut short.")]

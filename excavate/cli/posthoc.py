@@ -12,7 +12,6 @@ Model = Annotated[str, text("A timm model, a Hugging Face text classifier, or fi
 Weights = Annotated[Path | None, Option(help="A state dict for the model.")]
 Inputs = Annotated[Path, Option("--inputs", "--images", help="Examples of --target, or one subfolder for each class.")]
 Target = Annotated[str | None, text("The class of the inputs: a number or a name.", "CLASS")]
-Layer = Annotated[str | None, text("Default: a late stage of the model.", "NAME")]
 Features = Annotated[str | None, text("The model's input columns, in order. Default: all.", "A,B")]
 _STATUS = {"pass": 0, "fail": 1, "inconclusive": 3}
 
@@ -64,6 +63,65 @@ def scan(
     raise typer.Exit(_STATUS[audit.outcome])
 
 
+def ace(
+    model: Model,
+    inputs: Annotated[Path, Option("--images", "--inputs", help="Images, texts or rows of the class.")],
+    random: Annotated[Path | None, Option(help="Other examples. Default: the class's other units.")] = None,
+    target: Target = None,
+    layer: Annotated[str | None, text("Default: the model's last stage.", "NAME")] = None,
+    mode: Annotated[str, text("segments; or, for images, fast or whole.", "NAME")] = "segments",
+    fast: Annotated[bool, Option("--fast", help="The same as --mode fast.")] = False,
+    clusters: Annotated[int, Option(help="At most this many concepts.")] = 25,
+    evaluate: Annotated[bool, Option(help="Evaluate on 40 % of the examples, if there are 20 or more.")] = True,
+    evaluate_on: Annotated[Path | None, Option(help="Evaluate on these instead.")] = None,
+    weights: Weights = None,
+    image_column: ImageColumn = None,
+    text_column: TextColumn = None,
+    features: Features = None,
+    groups: Annotated[str | None, text("Columns that go together. Default: each alone.", "A,B;C,D")] = None,
+    seed: Seed = 0,
+    device: Device = None,
+    out: Out = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Discover the concepts of one class in any trained model (ACE)."""
+    reader, options = _given(locals(), "target")
+    from ..runs.explanations import run_ace
+    from .findings import print_ace
+
+    options["mode"] = "fast" if options.pop("fast") else mode
+    print_ace(*run_ace(reader, **options))
+
+
+def complete(
+    model: Model,
+    inputs: Annotated[
+        Path, Option("--inputs", "--images", "--table", help="One subfolder for each class, or a table.")
+    ],
+    label: Annotated[str | None, text("The table's classes. Default: the model's own predictions.")] = None,
+    layer: Annotated[str | None, text("Default: the input of the last linear layer.", "NAME")] = None,
+    concepts: Annotated[int, Option(help="How many to discover.")] = 8,
+    method: Annotated[str, text("completeness, pca or kmeans.", "NAME")] = "completeness",
+    vectors: Annotated[Path | None, Option(help="Score these vectors (.npy), such as those of ace, instead.")] = None,
+    weights: Weights = None,
+    image_column: ImageColumn = None,
+    text_column: TextColumn = None,
+    features: Features = None,
+    seed: Seed = 0,
+    device: Device = None,
+    out: Out = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Find concepts that explain a trained model, say how completely, and give each its share."""
+    reader, options = _given(locals())
+    from ..runs.explanations import run_completeness
+    from .findings import print_completeness
+
+    print_completeness(*run_completeness(reader, **options))
+
+
 def register(app: typer.Typer) -> None:
     app.command("tcav", help="Test how much each concept matters to a trained model's classes.")(scan)
     app.command("audit", help="Scan a concept library against expectations. Exits 1 on a failure, 3 if unsure.")(scan)
+    app.command()(ace)
+    app.command()(complete)

@@ -7,8 +7,8 @@ from typing import Any
 
 from ..data.examples import read_text
 from ..runs.devices import choose_device
-from ..runs.excavator import around
-from ..runs.folder import check_destination, claim_new_folder
+from ..runs.excavator import around, load
+from ..runs.folder import check_destination, claim_new_folder, read_description
 from ..runs.review import read_review
 from ..runs.storage import read_run
 from .summary import print_summary
@@ -23,9 +23,12 @@ def _print_csv(frame: Any) -> None:
 
 
 def print_predictions(run: Path, table: Path, device: str | None, **options: Any) -> None:
-    from ..runs.sheets import predictions
+    from ..runs.sheets import excerpt_predictions, predictions
 
-    frame = predictions(read_run(run, None, choose_device(device or "auto")), table, **options)
+    if "kind" in read_description(run):
+        frame = excerpt_predictions(load(run, device=device or "auto"), table, **options)
+    else:
+        frame = predictions(read_run(run, None, choose_device(device or "auto")), table, **options)
     used = int((frame["interventions"] != "").sum())
     if used:
         print(

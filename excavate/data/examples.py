@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import InputError
-from .cells import ConceptColumn
+from .cells import ConceptColumn, as_keys
 from .images import IMAGE_SUFFIXES
 from .own import image_paths, numbers_parsed, texts
 from .tables import Table, close_matches, fold, read_table
@@ -35,7 +35,7 @@ def read_text(path: Path) -> str:
         raise InputError(f"Cannot read {path} as UTF-8 text: {error}") from error
 
 
-def _joined(parts: list[Any]) -> Any:
+def joined(parts: list[Any]) -> Any:
     if all(isinstance(part, list) for part in parts):
         return [item for part in parts for item in part]
     try:
@@ -64,7 +64,7 @@ class ExampleReader:
         if images:
             return images
         if tables:
-            return _joined([self._rows(file) for file in tables])
+            return joined([self._rows(file) for file in tables])
         found = [read_text(file) for file in written]
         found = [text.strip() for text in (found[0].splitlines() if len(found) == 1 else found) if text.strip()]
         if not found:
@@ -116,6 +116,21 @@ class ExampleReader:
             raise InputError(f"{folder} holds no concepts. Give each a subfolder of examples.")
         return library
 
+    def labelled(self, path: Path, label: str) -> tuple[Any, list[str]]:
+        """A table's rows that have a class, and the class of each."""
+        whole = self._table(path, label)
+        label = whole.column(label)
+        table = Table(whole.cells[as_keys(whole.cells[label]).notna().to_numpy()], whole.path)
+        return self._of_table(table, [label]), as_keys(table.cells[label]).tolist()
+
+    def groups(self, text: str) -> list[list[int]]:
+        """The features' numbers, from names as in ``a,b;c,d``."""
+        numbers = {fold(name): number for number, name in enumerate(self.features)}
+        groups = [[fold(name) for name in group.split(",")] for group in text.split(";")]
+        for name in (name for group in groups for name in group if name not in numbers):
+            raise InputError(f"--groups names {name!r}, which is no feature. {close_matches(name, self.features)}")
+        return [[numbers[name] for name in group] for group in groups]
+
     def labelled_library(self, path: Path, columns: list[str]) -> tuple[dict[str, Any], Any]:
         """A concept for each yes/no column and for each value of the other ``columns``, and all of the rows."""
         table = self._table(path, *columns)
@@ -154,7 +169,7 @@ def with_hierarchy(library: dict[str, Any], path: Path) -> dict[str, Any]:
     for name in order:
         if name not in library and name not in children:
             raise InputError(f"{path.name} names {name!r}, which has no examples. {close_matches(name, library)}")
-        examples[name] = _joined([examples[each] for each in (name, *children.get(name, ())) if each in examples])
+        examples[name] = joined([examples[each] for each in (name, *children.get(name, ())) if each in examples])
     parents = {child: parent for parent, each in children.items() for child in each}
 
     def full_name(name: str) -> str:

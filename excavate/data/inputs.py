@@ -113,6 +113,13 @@ class Classes:
             )
         return cls(values, isinstance(y, Tensor))
 
+    def describe(self) -> dict[str, Any]:
+        return {"values": self.values.tolist(), "dtype": self.values.dtype.str, "as_tensors": self.as_tensors}
+
+    @classmethod
+    def described(cls, description: dict[str, Any]) -> Classes:
+        return cls(np.array(description["values"], description["dtype"]), description["as_tensors"])
+
     def encode(self, y: Any, rows: int) -> Tensor:
         """Class numbers, with -1 for a class that training did not have."""
         distinct, positions = np.unique(_label_values(y, rows), return_inverse=True)

@@ -10,7 +10,7 @@ from .candidates import Partition
 from .description import row_costs, shared_cost
 from .finder import Candidates, Finder
 
-TANGLED = 0.15  # nats per row of the label that are unexplained, or said twice
+TANGLED = 0.15  # nats per row of the label that are left unexplained
 _MOST_PEELS = 8
 
 

@@ -40,9 +40,10 @@ class Search:
             kept = self._select(clean, {p.set: [p] if p.k > 1 else [] for p in clean})
             selection = min(map(self._with_roots, [selection, kept]), key=Selection.total)
         for coarse in (False, True):
-            suspect = [p for p in selection.splits if p.doubtful or not p.separated or p.set.concept is None]
-            tangled = selection.cost() + selection.overlap() > TANGLED
-            if any(p.k > 3 for p in suspect) or (not coarse and (suspect or tangled)):
+            # More than three clusters that cut across could be two factors in one.
+            mixed = any(p.doubtful or (p.set.concept is None and p.k > 3) for p in selection.splits)
+            tangled = selection.cost() > TANGLED or selection.overlap() > 2 * self.settings.price
+            if mixed or tangled or (not coarse and any(p.set.concept is None for p in selection.splits)):
                 selection = min(self._peeled(coarse=coarse), selection, key=Selection.total)
         self.selection = selection
         for partition in selection.splits:
@@ -87,8 +88,11 @@ class Search:
 
     def _peeled(self, *, coarse: bool) -> Selection:
         known, options = peel(self.finder, self.options, self.selection.y, coarse=coarse)
-        start = {rows: whole for rows, whole in self.wholes.items() if rows in options} | {p.set: p for p in known}
-        return self._settled(Selection(self.selection.y, self.settings.price, start), options)
+        wholes = {rows: whole for rows, whole in self.wholes.items() if rows in options}
+        # One wrong peel spoils those after it, so also start from each earlier point.
+        starts = (wholes | {p.set: p for p in known[:count]} for count in range(len(known), -1, -1))
+        selections = (Selection(self.selection.y, self.settings.price, start) for start in starts)
+        return min((self._settled(selection, options) for selection in selections), key=Selection.total)
 
     @staticmethod
     def _settled(selection: Selection, options: Candidates) -> Selection:

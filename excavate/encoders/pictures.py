@@ -24,7 +24,7 @@ def from_address(address: str) -> Image.Image:
 
 
 def tensor_picture(image: Tensor, *, scaled: bool = False) -> str:
-    """``[channels, H, W]`` on any scale, or ``scaled`` from 0 to 1. Three channels are colour; others lie side by side."""
+    """``[channels, H, W]``, maybe ``scaled`` to 0 to 1. Three channels are colour; others lie side by side."""
     low, high = image.float().aminmax()
     shown = (
         (image if scaled or (low >= 0 and 0.5 <= high <= 1) else (image - low) / (high - low).clamp(min=1e-12))

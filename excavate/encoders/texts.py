@@ -57,19 +57,20 @@ class Texts(Pretrained):
         return {"text": rows[row][:_SHOWN] + "…" * (len(rows[row]) > _SHOWN)}
 
     def signs(self, rows: list[str], x: Tensor, on: Tensor, off: Tensor) -> list[Sign]:
-        """The words whose log-odds of being in a text are the most standard errors higher."""
-        inside, outside = (
-            Counter(word for row in part.tolist() for word in set(WORD.findall(rows[row][:2000].lower())))
-            for part in (on, off)
-        )
+        return telling_words(*([rows[row] for row in part.tolist()] for part in (on, off)))
 
-        def evidence(word: str) -> float:
-            a, b, c, d = (
-                n + 1 for n in (inside[word], len(on) - inside[word], outside[word], len(off) - outside[word])
-            )
-            return math.log(a * d / (b * c)) / math.sqrt(1 / a + 1 / b + 1 / c + 1 / d)
 
-        # A word must be twice as common, or "was" and "the" would lead wherever texts differ in length.
-        likely = [w for w in sorted(inside) if inside[w] / len(on) > 2 * outside[w] / len(off) and evidence(w) > 2]
-        best = sorted(likely, key=evidence, reverse=True)[:_TELLING]
-        return [Sign(word, inside[word] / len(on), outside[word] / len(off)) for word in best]
+def telling_words(on: list[str], off: list[str]) -> list[Sign]:
+    """The words whose log-odds of being in a text are the most standard errors higher."""
+    inside, outside = (
+        Counter(word for text in part for word in set(WORD.findall(text[:2000].lower()))) for part in (on, off)
+    )
+
+    def evidence(word: str) -> float:
+        a, b, c, d = (n + 1 for n in (inside[word], len(on) - inside[word], outside[word], len(off) - outside[word]))
+        return math.log(a * d / (b * c)) / math.sqrt(1 / a + 1 / b + 1 / c + 1 / d)
+
+    # A word must be twice as common, or "was" and "the" would lead wherever texts differ in length.
+    likely = [w for w in sorted(inside) if inside[w] / len(on) > 2 * outside[w] / len(off) and evidence(w) > 2]
+    best = sorted(likely, key=evidence, reverse=True)[:_TELLING]
+    return [Sign(word, inside[word] / len(on), outside[word] / len(off)) for word in best]

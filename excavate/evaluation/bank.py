@@ -43,11 +43,12 @@ class Bank:
         best = agreement_matrix(on, self.matched_on).max(1)
         return best.values, best.indices
 
-    def chance(self, on: Tensor, y: Tensor) -> Tensor:
+    def chance(self, on: Tensor, y: Tensor | None) -> Tensor:
         """The best MCC of a random group of each concept's size.
 
         Where the class fixes the bank, almost any group of classes matches some column, so classes are dealt out anew.
         """
+        y = torch.arange(len(on)) if y is None else y
         generator = torch.Generator().manual_seed(0)
         rows = torch.randperm(len(y), generator=generator)[:_CHANCE_ROWS]
         on, truth, classes = on[rows], self.matched_on[rows], y[rows].unique(return_inverse=True)[1]

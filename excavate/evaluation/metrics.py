@@ -8,7 +8,7 @@ from torch import Tensor
 from excavate_kernels import agreement_matrix
 
 from ..runs.fitted import Fitted, Rows, set_of
-from .bank import RECOVERED_MCC
+from .bank import RECOVERED_MCC, Bank
 from .effects import classes_from_states
 from .scores import auc, mean_auc, share_right
 
@@ -33,26 +33,30 @@ def _mirrored_classes(fitted: Fitted, logits: Tensor) -> list[Any]:
     return [names[j] if mcc >= _CLASS_MCC else None for mcc, j in zip(best.values, best.indices, strict=True)]
 
 
+def empty_scores() -> dict[str, Any]:
+    return dict.fromkeys(_SCORES)
+
+
+def empty_metrics(record: dict[str, Any]) -> dict[str, Any]:
+    scores = ("nothing_found", "bank_size", "bank_recovered", "matched_on", "mean_match_mcc", "mean_chance_mcc")
+    return (
+        {key: record.get(key) for key in _RECORDED}
+        | dict.fromkeys((*scores, "mean_test_auc", "test_rows"))
+        | {"notes": record.get("notes", []), "task_accuracy": dict.fromkeys(_ACCURACIES)}
+        | {"intervention_curves": {}, "provided": []}
+    )
+
+
 def blank_metrics(fitted: Fitted, train_logits: Tensor | None = None) -> dict[str, Any]:
     """What is known before any evaluation, with ``None`` for the rest."""
     logits = fitted.run(fitted.train.latent).concept_logits if train_logits is None else train_logits
     described = ("name", "parent", "parent_on", "size", "stability", "graded")
     found = fitted.concepts[fitted.n_provided :]
-    return {key: fitted.record.get(key) for key in _RECORDED} | {
+    return empty_metrics(fitted.record) | {
         "nothing_found": None if found else fitted.record["why_none"],
-        "bank_size": None,
-        "bank_recovered": None,
-        "matched_on": None,
-        "mean_match_mcc": None,
-        "mean_chance_mcc": None,
-        "mean_test_auc": None,
-        "notes": fitted.record.get("notes", []),
-        "test_rows": None,
-        "task_accuracy": dict.fromkeys(_ACCURACIES),
-        "intervention_curves": {},
         "provided": [{"name": c.name, "test_auc": None} for c in fitted.concepts if c.provided],
         "discovered": [
-            {key: getattr(c, key) for key in described} | {"same_as_class": mirrored} | dict.fromkeys(_SCORES)
+            {key: getattr(c, key) for key in described} | {"same_as_class": mirrored} | empty_scores()
             for c, mirrored in zip(found, _mirrored_classes(fitted, logits), strict=True)
         ],
     }
@@ -93,7 +97,10 @@ def evaluate(fitted: Fitted) -> dict[str, Any]:
     unknown = torch.full_like(logits, torch.nan)
     truths = {"provided": torch.cat([provided, unknown[:, P:]], 1)}
     if fitted.test.bank is not None:
-        matched, recovered = _match_bank(fitted, metrics, train_logits, logits)
+        bank = fitted.test.bank.informative(provided)
+        known, y = (logits, rows.y) if bank.train is None else (train_logits, fitted.train.y)
+        sets = [set_of(concept, fitted.concepts, provided, logits) for concept in fitted.concepts[P:]]
+        matched, recovered = match_bank(metrics, bank, known[:, P:] >= 0, y, logits[:, P:], sets)
         truths["discovered"] = torch.cat([unknown[:, :P], matched], 1)
         truths["all"] = torch.cat([provided, matched], 1)
         sure = torch.cat([unknown[:, :P], matched.where(recovered, torch.nan)], 1)
@@ -107,12 +114,15 @@ def evaluate(fitted: Fitted) -> dict[str, Any]:
     return metrics
 
 
-def _match_bank(fitted: Fitted, metrics: dict[str, Any], train_logits: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Fill in each discovered concept's match. Returns the matches' true states, and which count as recovered."""
-    assert fitted.test is not None
-    assert fitted.test.bank is not None
-    provided, P = fitted.test.rows.states, fitted.n_provided
-    bank, found = fitted.test.bank.informative(provided), logits[:, P:]
+def match_bank(
+    metrics: dict[str, Any], bank: Bank, on: Tensor, y: Tensor | None, found: Tensor, sets: list[Tensor] | None = None
+) -> tuple[Tensor, Tensor]:
+    """Fill in each discovered concept's match. Returns the matches' true states, and which count as recovered.
+
+    Args:
+        on, y: The concepts' states and the classes, on the rows that the bank is matched on.
+        found, sets: Their logits and their parents' rows, on the test rows.
+    """
     metrics |= {
         "bank_size": len(bank.names),
         "bank_recovered": 0,
@@ -120,12 +130,11 @@ def _match_bank(fitted: Fitted, metrics: dict[str, Any], train_logits: Tensor, l
     }
     if not bank.names or not found.shape[1]:
         return torch.full_like(found, torch.nan), torch.zeros(found.shape[1], dtype=torch.bool)
-    on, y = (found >= 0, fitted.test.rows.y) if bank.train is None else (train_logits[:, P:] >= 0, fitted.train.y)
     (mccs, columns), chance = bank.match(on), bank.chance(on, y)
     truth, recovered = bank.test[:, columns], mccs >= RECOVERED_MCC
     test_mccs = agreement_matrix(found >= 0, truth).diagonal()
     for j, entry in enumerate(metrics["discovered"]):
-        within = set_of(fitted.concepts[P + j], fitted.concepts, provided, logits)
+        within = sets[j] if sets else slice(None)
         entry |= {
             "match": bank.names[int(columns[j])],
             "match_mcc": float(mccs[j]),

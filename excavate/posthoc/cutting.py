@@ -66,6 +66,10 @@ class Cutter:
     def _on_cpu(self) -> bool:
         return not any(parameter.is_cuda for parameter in self.capture.model.parameters())
 
+    def for_clustering(self, cut: Cut) -> Tensor:
+        """Positions differ mostly in strength, which would leave each strong one in a cluster of its own."""
+        return functional.normalize(cut.vectors, dim=1) if self.fast else cut.vectors
+
     def predictions(self, examples: Iterable[Any]) -> Tensor:
         with torch.no_grad():
             return torch.cat([self.capture.logits(call).argmax(1).cpu() for call in self.calls(examples)])

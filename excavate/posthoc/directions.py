@@ -17,7 +17,7 @@ from ..seeding import seeded
 from .game import Game, Split, split_model
 
 METHODS = ("completeness", "pca", "kmeans")
-_SAMPLE, _STEPS, _BATCH = 20_000, 1000, 128
+_SAMPLE, _STARTS, _STEPS, _BATCH = 20_000, 32, 1000, 128
 
 
 @dataclass(frozen=True)
@@ -29,11 +29,12 @@ class Directions:
 
 
 def sparsity(vectors: Tensor, means: Tensor) -> Tensor:
-    """Cluster-sparsity plus concept-sparsity: a concept should stand out in few clusters, and a cluster for one concept."""
-    saliency = means @ functional.normalize(vectors, dim=1).T
-    rho = functional.normalize(saliency - saliency.mean(0), dim=0).abs()
-    overlaps = rho.T @ rho
-    return rho.mean() + (overlaps.sum() - overlaps.trace()) / len(vectors) ** 2
+    """Cluster-sparsity plus concept-sparsity: a concept should mark few clusters, and a cluster one concept."""
+    saliency = means @ functional.normalize(vectors, dim=-1).mT
+    # About the median. About the mean, as in the authors' code, the difference of two concepts is sparser than either.
+    rho = functional.normalize(saliency - saliency.median(-2, keepdim=True).values, dim=-2).abs()
+    overlaps = rho.sum(-1).square().sum(-1) - rho.square().sum((-2, -1))
+    return rho.mean((-2, -1)) + overlaps / vectors.shape[-2] ** 2
 
 
 def _principal(sample: Tensor, count: int) -> Tensor:
@@ -45,6 +46,20 @@ def _centres(sample: Tensor, count: int, seed: int) -> Tensor:
     return torch.as_tensor(
         KMeans(min(count, len(sample)), n_init=3, random_state=seed % 2**32).fit(sample).cluster_centers_
     )
+
+
+def _sparsest_basis(vectors: Tensor, means: Tensor) -> Tensor:
+    """Of their span. A projection depends on the span alone, so this costs no completeness."""
+    basis, M = torch.linalg.qr(vectors.T).Q.T, len(vectors)
+    mixes, within = nn.ParameterList([torch.randn(_STARTS, M, M).to(vectors)]), means @ basis.T
+
+    def costs() -> Tensor:
+        # The last term only keeps the vectors from falling onto each other.
+        volume = torch.linalg.slogdet(functional.normalize(mixes[0], dim=2)).logabsdet
+        return sparsity(mixes[0], within) - 0.02 * volume / M
+
+    train(mixes, [[]] * 300, lambda _: costs().sum(), Schedule(1, 2, 0.1, one_cycle=True))
+    return mixes[0][costs().argmin()].detach() @ basis
 
 
 def _learnt(split: Split, start: Tensor, means: Tensor, weight: float) -> Tensor:
@@ -70,7 +85,7 @@ def discover_concepts(
     *,
     method: str = "completeness",
     clusters: Any = None,
-    sparsity_weight: float = 5.0,
+    sparsity_weight: float = 0.1,
     seed: int = 0,
 ) -> Directions:
     """Concept vectors for a model, given as for ``completeness``.
@@ -86,10 +101,7 @@ def discover_concepts(
             raise InputError(f"Expected method among {METHODS} and n_concepts from 1 to {min(x.shape)}.")
         present = x.any(1).nonzero()[:, 0]  # padding is all zeros
         sample = x[present[torch.randperm(len(present))[:_SAMPLE]]]
-        if method == "kmeans":
-            vectors = _centres(sample, n_concepts, seed)
-        else:
-            vectors = _principal(sample, n_concepts)
+        vectors = _centres(sample, n_concepts, seed) if method == "kmeans" else _principal(sample, n_concepts)
         if method == "completeness":
             if clusters is None or isinstance(clusters, int):
                 means = _centres(sample, clusters or max(20, 3 * n_concepts), seed)
@@ -98,7 +110,7 @@ def discover_concepts(
                 if len(own) != len(x) or len(numbers) < 2:
                     raise InputError(f"clusters must name two or more clusters, for all {len(x)} rows and positions.")
                 means = cluster_means(x, own, len(numbers))
-            vectors = _learnt(split, vectors, means, sparsity_weight)
+            vectors = _sparsest_basis(_learnt(split, vectors, means, sparsity_weight), means)
         vectors = functional.normalize(vectors, dim=1)
         # A concept is the rare end of its direction.
         along = (sample - sample.mean(0)) @ vectors.T

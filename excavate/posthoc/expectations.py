@@ -63,7 +63,7 @@ def _parse(
 ) -> Expectation:
     parts = _LINE.fullmatch(line)
     if parts is None:
-        raise InputError("Expected 'X matters for CLASS', 'X does not matter for CLASS' or 'X matters for nothing'.")
+        raise InputError("Expected 'X matters for Y', 'X does not matter for Y' or 'X matters for nothing'.")
     name = parts["concept"].strip("\"'")
     concept = concept_called(name, concepts) or concept_called(re.sub(r"(?i)^the\s+", "", name), concepts)
     if concept is None:
@@ -79,7 +79,7 @@ def _parse(
 
 
 def judge(expectation: Expectation, findings: list[Finding]) -> Verdict:
-    """An effect counts if it is significant and reaches the bound. It is absent only if its whole interval is inside."""
+    """An effect counts if it is significant and reaches the bound. It is absent if its whole interval is inside."""
     own = [
         each
         for each in findings

@@ -46,7 +46,7 @@ class ACEResult:
     def to_frame(self) -> Any:
         import pandas as pd
 
-        rows = (asdict(c.finding) | {"concept": c.name, "parent": c.parent, "size": c.size} for c in self.concepts)
+        rows = (asdict(c.finding) | {"parent": c.parent, "size": c.size} for c in self.concepts)
         return pd.DataFrame(rows)
 
     def patches(self, concept: Extracted) -> list[Any]:
@@ -72,7 +72,7 @@ class ACEResult:
                     f"The model gives class {self.target} to none of the {len(given)} examples to evaluate on."
                 )
             cut = self.cutter.cut(right)
-            painted = list(cut.painted(torch.cdist(cut.vectors, self.centres).argmin(1).cpu()))
+            painted = list(cut.painted(torch.cdist(self.cutter.for_clustering(cut), self.centres).argmin(1).cpu()))
             ranked, counts = torch.tensor([c.cluster for c in self.concepts]), range(min(most, len(self.concepts)) + 1)
             orders = {
                 "importance": [(i, ranked) for i in range(len(right))],

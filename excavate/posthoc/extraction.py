@@ -1,6 +1,7 @@
 """Automatic Concept-based Explanations (Ghorbani et al., 2019)."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -131,9 +132,10 @@ def ace(
         cutter = Cutter(capture, kind, mode == "fast", segments)
         cut = cutter.cut(own)
 
-        labels = _clustered(cut.vectors, clusters, seed)
-        centres = cluster_means(cut.vectors, labels, int(labels.max()) + 1)
-        order, labels = (cut.vectors - centres[labels]).norm(dim=1).argsort(stable=True).cpu(), labels.cpu()
+        points = cutter.for_clustering(cut)
+        labels = _clustered(points, clusters, seed)
+        centres = cluster_means(points, labels, int(labels.max()) + 1)
+        order, labels = (points - centres[labels]).norm(dim=1).argsort(stable=True).cpu(), labels.cpu()
         sizes = labels.bincount().tolist()
         nearest = {number: order[labels[order] == number][:members] for number in range(len(sizes))}
         kept = [
@@ -151,12 +153,12 @@ def ace(
         findings, cavs = weigh_concepts(Activations({name: [vectors]}), sets, pool, [gradients], settings)
     ranked, parents = [int(each.concept) for each in findings], _parents(cut, labels, kept)
     names = {number: f"concept {rank}" for rank, number in enumerate(ranked, 1)}
-    concepts = [
-        Extracted(
-            names[number], number, nearest[number].tolist(), sizes[number], names.get(parents.get(number, -1)), finding
+    concepts = []
+    for number, finding in zip(ranked, findings, strict=True):
+        title, parent = names[number], names.get(parents.get(number, -1))
+        concepts.append(
+            Extracted(title, number, nearest[number].tolist(), sizes[number], parent, replace(finding, concept=title))
         )
-        for number, finding in zip(ranked, findings, strict=True)
-    ]
     return ACEResult(
         concepts, torch.stack([cavs[str(number), name] for number in ranked]), target, cutter, cut, centres, seed
     )

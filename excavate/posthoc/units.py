@@ -75,8 +75,8 @@ class Segments(Units):
             torch.stack([f(each, (1, 2), True) for each in images]) for f in (torch.amin, torch.amax, torch.mean)
         )
         # Among many photographs each channel reaches black and white, so this undoes any normalisation.
-        plain = low.min() >= 0 and 0.5 <= high.max() <= 1
-        self.low, self.span = (0, 1) if plain else (low.amin(0), (high.amax(0) - low.amin(0)).clamp(min=1e-12))
+        plain = (low.min() >= 0) & (high.max() >= 0.5) & (high.max() <= 1)
+        self.low, self.span = low.amin(0) * ~plain, (high.amax(0) - low.amin(0)).clamp(min=1e-12).where(~plain, 1)
         self.blank = mean.mean(0)
 
     def visible(self, image: Tensor) -> Tensor:

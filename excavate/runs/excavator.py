@@ -32,6 +32,7 @@ from ..seeding import checked_seed, seeded
 from .devices import choose_device
 from .files import write_whole
 from .fitted import Concept, Fitted, Rows, Test
+from .folder import read_description
 from .initial import check_sizes, open_initial, placed_initial
 from .journal import Journal, digest
 from .preparation import fine_tune, labelled_rows, training_data
@@ -349,8 +350,12 @@ class Excavator:
         return Path(folder)
 
 
-def load(folder: str | Path, backbone: nn.Module | None = None, *, device: str | torch.device = "auto") -> Excavator:
-    """Open a run folder. If the run used your own backbone, pass a module of the same architecture."""
+def load(folder: str | Path, backbone: nn.Module | None = None, *, device: str | torch.device = "auto") -> Any:
+    """The ``Excavator`` or ``Educer`` in a run folder. If it used your own backbone, pass one of that architecture."""
+    if "kind" in read_description(Path(folder)):
+        from .educer import load_educer
+
+        return load_educer(Path(folder), device)
     return around(read_run(Path(folder), backbone, choose_device(device)), backbone)
 
 

@@ -15,7 +15,7 @@ from typing import Any
 from ..errors import InputError
 from .files import as_json, checksum, locked, write_whole, writing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest that can be read; each run states the oldest that holds it
 RUNS = Path("runs")
 DESCRIPTION, SETTINGS, STAGES = "run.json", "settings.toml", ".stages"
 FILES = ("model.safetensors", "labels.safetensors", "metrics.json", "report.html", SETTINGS, DESCRIPTION)
@@ -58,7 +58,7 @@ def _move_out(folder: Path) -> None:
 def write_folder(folder: Path, description: dict[str, Any], files: dict[str, bytes], *, overwrite: bool) -> None:
     check_destination(folder, overwrite)
     sums = {name: checksum(content) for name, content in files.items() if name.endswith(".safetensors")}
-    files = files | {DESCRIPTION: as_json({"format_version": FORMAT_VERSION, "checksums": sums} | description)}
+    files = files | {DESCRIPTION: as_json(description | {"checksums": sums})}
     with locked(folder), writing(folder):
         check_destination(folder, overwrite)  # another run may have ended in the meantime
         if (folder / _NEXT).exists():

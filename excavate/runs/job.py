@@ -42,11 +42,13 @@ def _load(options: dict[str, Any], seed: int) -> Task:
     return load_table_task(TableOptions(table=Path(about_table.pop("table")), **about_table), seed)
 
 
-def _model(options: dict[str, Any]) -> Excavator:
+def _model(options: dict[str, Any]) -> Any:
     taken = options["settings"].keys() & {*MODEL, "progress"}
     if taken:
         raise InputError(f"{min(taken)} is not set through --set or [settings]. See --help.")
     arguments = {name: options[name] for name in MODEL if name in options}
+    if options.get("method") == "educe":
+        return _educer(options, arguments)
     if "activation" in options:
         if not Path(options.get("initial", "")).is_file():
             raise InputError("--activation describes the checkpoint file of --initial. Pass that too.")
@@ -59,6 +61,17 @@ def _model(options: dict[str, Any]) -> Excavator:
         if "initial" in options:
             published.pop("backbone", None)
     return Excavator(**published | arguments | options["settings"])
+
+
+def _educer(options: dict[str, Any], arguments: dict[str, Any]) -> Any:
+    from .educer import Educer
+
+    given = {name for name, value in options.items() if value != "auto"}
+    strays = given & ({*MODEL, "concepts", "activation"} - {"method", "max_concepts", "seed", "device", "backbone"})
+    if strays or not {"table", "text_column"} <= given:
+        raise InputError(f"educe takes no --{min(strays)}." if strays else "educe needs --table and --text-column.")
+    shared = {name: arguments[name] for name in ("seed", "device", "backbone") if name in arguments}
+    return Educer(arguments.get("max_concepts", 10), **shared, **options["settings"])
 
 
 def _resumed(options: dict[str, Any], folder: Path) -> dict[str, Any] | None:

@@ -6,6 +6,7 @@ from typing import Any, TextIO
 import numpy as np
 import pandas as pd
 import torch
+from torch import Tensor
 
 from excavate_cem import run_cem
 
@@ -61,6 +62,48 @@ def _inputs(fitted: Fitted, table: Table, column: str | None, decimal: str | Non
     return (texts if isinstance(encoder, Texts) else image_paths)(table, table.column(column))
 
 
+def _interventions(table: Table, columns: list[ConceptColumn], inputs: list[str], intervene: bool) -> np.ndarray:
+    blocks = [np.empty((len(table.cells), 0), np.float32)]
+    for each in columns:
+        found = table.find(each.name) if intervene else None
+        unknown = np.full((len(table.cells), len(each.concept_names)), np.nan, np.float32)
+        blocks.append(each.states(table.cells[found]) if found and found not in inputs else unknown)
+    return np.hstack(blocks)
+
+
+def _beside(
+    table: Table,
+    shown: str | None,
+    inputs: list[str],
+    classes: np.ndarray,
+    logits: Tensor,
+    states: pd.DataFrame,
+    **values: Any,
+) -> pd.DataFrame:
+    """The predictions beside the table's ids. Each of ``values`` has a column for each concept."""
+    best, names = logits.softmax(1).cpu().max(1), list(states)
+    ids = [
+        name
+        for name in table.cells
+        if name == table.find(shown or "") or (name not in inputs and is_id_like(table.cells[name]))
+    ]
+    result = {
+        "row": table.cells.index,
+        "prediction": classes[best.indices.numpy()],
+        "probability": best.values.numpy().round(4),
+        "interventions": [
+            "; ".join(f"{n}: {'on' if s else 'off'}" for n, s in zip(names, row, strict=True) if s == s)
+            for row in states.to_numpy().tolist()
+        ],
+    }
+    for title, each in values.items():
+        columns = each.cpu().numpy().round(4).T + 0.0 if isinstance(each, Tensor) else each.T
+        result |= {f"{title}: {name}": column for name, column in zip(names, columns, strict=False)}
+    return pd.concat(
+        [table.cells[ids].drop(columns=result, errors="ignore"), pd.DataFrame(result, table.cells.index)], axis=1
+    )
+
+
 def predictions(
     fitted: Fitted, path: Path, *, column: str | None, intervene: bool, decimal: str | None, **reading: str | None
 ) -> pd.DataFrame:
@@ -68,38 +111,32 @@ def predictions(
     column = column or source.get("image_column") or source.get("text_column")
     wanted = [each["name"] for each in encoder.columns] if isinstance(encoder, Columns) else [column] if column else []
     table = read_table(path, wanted, **reading)
-    blocks = [np.empty((len(table.cells), 0), np.float32)]
-    for each in _concept_columns(fitted):
-        found = table.find(each.name) if intervene else None
-        unknown = np.full((len(table.cells), len(each.concept_names)), np.nan, np.float32)
-        blocks.append(each.states(table.cells[found]) if found and found not in wanted else unknown)
-    states = np.hstack(blocks)
+    states = _interventions(table, _concept_columns(fitted), wanted, intervene)
     x = encoder.encode(encoder.read(_inputs(fitted, table, column, decimal), table.path.name))
     interventions = fill_slots(torch.from_numpy(states), fitted.final)
     output = run_cem(fitted.final, x, interventions)
-    best, names = output.task_logits.softmax(1).cpu().max(1), [concept.name for concept in fitted.concepts]
+    named = pd.DataFrame(states, columns=[concept.name for concept in fitted.concepts])
+    return _beside(
+        *(table, column, wanted, fitted.classes.values, output.task_logits, named),
+        probability=output.concept_logits.sigmoid(),
+        contribution=contributions(fitted.final, output.latent, interventions),
+    )
 
-    ids = [
-        name
-        for name in table.cells
-        if name == table.find(column or "") or (name not in wanted and is_id_like(table.cells[name]))
-    ]
-    result = {
-        "row": table.cells.index,
-        "prediction": fitted.classes.values[best.indices.numpy()],
-        "probability": best.values.numpy().round(4),
-        "interventions": [
-            "; ".join(f"{n}: {'on' if s else 'off'}" for n, s in zip(names, row, strict=True) if s == s)
-            for row in states.tolist()
-        ],
-    }
-    shares = contributions(fitted.final, output.latent, interventions)
-    for title, values in (("probability", output.concept_logits.sigmoid()), ("contribution", shares)):
-        result |= {
-            f"{title}: {name}": each for name, each in zip(names, values.cpu().numpy().round(4).T + 0.0, strict=False)
-        }
-    return pd.concat(
-        [table.cells[ids].drop(columns=result, errors="ignore"), pd.DataFrame(result, table.cells.index)], axis=1
+
+def excerpt_predictions(
+    model: Any, path: Path, *, column: str | None, intervene: bool, decimal: str | None, **reading: str | None
+) -> pd.DataFrame:
+    """Of an ``Educer``. An excerpt is shown where its concept is present."""
+    column = column or (model.record_.get("source") or {}).get("text_column")
+    if column is None:
+        raise InputError("Name the column of texts with --column.")
+    table, names = read_table(path, [column], **reading), [each["name"] for each in model.metrics_["discovered"]]
+    states = _interventions(table, [ConceptColumn(name, [], []) for name in names], [column], intervene)
+    output, excerpts = model.explain(texts(table, table.column(column)), states)
+    return _beside(
+        *(table, column, [column], model.classes_, output.task_logits, pd.DataFrame(states, columns=names)),
+        probability=output.concept_logits.sigmoid(),
+        excerpt=np.where(output.concept_logits > 0, np.array(excerpts, object), ""),
     )
 
 

@@ -5,7 +5,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor, nn
@@ -37,12 +36,9 @@ def _from(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 def write_run(folder: Path, fitted: Fitted, metrics: dict[str, Any], report: str, *, overwrite: bool) -> None:
     models, test, record = {part: getattr(fitted, part) for part in _MODELS}, fitted.test, fitted.record
     description = {
+        "format_version": 1,
         "record": record,
-        "classes": {
-            "values": fitted.classes.values.tolist(),
-            "dtype": fitted.classes.values.dtype.str,
-            "as_tensors": fitted.classes.as_tensors,
-        },
+        "classes": fitted.classes.describe(),
         "encoder": {"kind": type(fitted.encoder).__name__, "arguments": fitted.encoder.describe()},
         "input_shape": fitted.input_shape,
         "models": {
@@ -79,6 +75,8 @@ def write_run(folder: Path, fitted: Fitted, metrics: dict[str, Any], report: str
 def read_run(folder: Path, backbone: nn.Module | None, device: torch.device, *, heads_only: bool = False) -> Fitted:
     """With ``heads_only``, a backbone of the user's own is not needed: its weights are carried along unused."""
     description = read_description(folder)
+    if "kind" in description:
+        raise InputError(f"{folder} holds an EDUCE model, and this is for excavations. predict takes both.")
     try:
         rows, weights = (
             safetensors.torch.load(read_checked(folder, f"{name}.safetensors", description))
@@ -96,7 +94,7 @@ def read_run(folder: Path, backbone: nn.Module | None, device: torch.device, *, 
             final,
             restore_encoder(encoder["kind"], encoder["arguments"], _from("encoder", weights), device),
             shape,
-            Classes(np.array(kinds["values"], kinds["dtype"]), kinds["as_tensors"]),
+            Classes.described(kinds),
             [Concept(**each | {"signs": [Sign(**sign) for sign in each["signs"]]}) for each in description["concepts"]],
             Rows(**train),
             rows["validation.latent"],

@@ -1,0 +1,222 @@
+"""ACE and completeness of a named model on examples from disk, from start to finish."""
+
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from excavate_cem.capture import Capture
+from excavate_cem.heads import head_after, last_linear
+
+from ..data.examples import ExampleReader, joined
+from ..data.inputs import read_features
+from ..encoders.texts import telling_words
+from ..errors import InputError, as_input_error
+from ..posthoc.directions import METHODS, discover_concepts, nearest_examples
+from ..posthoc.extracted import ACEResult
+from ..posthoc.extraction import ace
+from ..posthoc.game import KINDS, split_model
+from ..posthoc.sensitivity import class_logits
+from ..posthoc.shares import completeness, concept_shap
+from ..posthoc.subject import Subject, class_called, load_subject
+from ..report import charts
+from ..report.posthoc import exhibits
+from ..report.templating import render
+from .audits import inputs_by_class, write_frame
+from .files import as_json, write_whole
+from .progress import Progress
+from .results import results_folder
+
+_HELD_OUT, _FEWEST_TO_HOLD_OUT = 0.4, 20
+_MOST_EXAMPLES = 300  # for ACE to discover on; the paper takes 50 images
+
+
+def _taken(examples: Any, rows: list[int]) -> Any:
+    return [examples[row] for row in rows] if isinstance(examples, list) else examples[rows]
+
+
+def _parted(count: int, seed: int) -> tuple[list[int], list[int]]:
+    """Rows to discover on, and rows to evaluate on if there are enough."""
+    order = np.random.default_rng(seed).permutation(count).tolist()
+    held = round(_HELD_OUT * count) if count >= _FEWEST_TO_HOLD_OUT else 0
+    return sorted(order[held:]), sorted(order[:held])
+
+
+def run_ace(
+    reader: ExampleReader,
+    *,
+    model: str,
+    weights: Path | None,
+    device: str | None,
+    inputs: Path,
+    random: Path | None,
+    target: list[str],
+    layer: str | None,
+    evaluate: bool,
+    evaluate_on: Path | None,
+    groups: str | None,
+    out: Path | None,
+    overwrite: bool,
+    **options: Any,
+) -> tuple[Path, ACEResult]:
+    start, progress = time.perf_counter(), Progress(True)
+    with results_folder(out, "ace", "concepts.csv", "vectors.npy", "library", overwrite=overwrite) as (folder, draft):
+        subject = load_subject(model, weights, device or "auto")
+        by_class = inputs_by_class(reader, subject, inputs, target)
+        if len(by_class) > 1:
+            raise InputError("ACE explains one class at a time. Name one with --target.")
+        ((number, examples),) = by_class.items()
+        pool, held = (reader.read(path) if path else None for path in (random, evaluate_on))
+        if evaluate and held is None:
+            examples, held = (_taken(examples, rows) for rows in _parted(len(examples), options["seed"]))
+        if len(examples) > _MOST_EXAMPLES:
+            progress.console.print(f"Using {_MOST_EXAMPLES} of the {len(examples):,} examples.")
+            examples = _taken(examples, np.linspace(0, len(examples) - 1, _MOST_EXAMPLES).astype(int).tolist())
+        with progress.stage(f"Finding concepts in {len(examples)} examples"):
+            result = ace(
+                *(subject.net, layer or subject.stages[-1], examples, pool, number),
+                groups=reader.groups(groups) if groups else None,
+                column_names=reader.features,
+                prepare=subject.prepare,
+                **options,
+            )
+        if evaluate and held is not None and len(held):
+            try:
+                with progress.stage(f"Evaluating on {min(len(held), _MOST_EXAMPLES)} others"):
+                    result.evaluate(held[:_MOST_EXAMPLES])
+            except InputError as error:  # the concepts are still worth keeping
+                progress.console.print(f"Not evaluated: {error}")
+        result.report(draft / "report.html", subject.class_names.get(number, "").split(",")[0])
+        result.save_library(draft / "library")
+        frame = result.to_frame()
+        write_frame(draft / "concepts.csv", frame)
+        np.save(draft / "vectors.npy", result.vectors.cpu().numpy())
+        summary = {
+            "model": model,
+            "device": str(result.vectors.device),
+            "seconds": round(time.perf_counter() - start, 3),
+        }
+        summary |= {"evaluation": result.evaluation or None, "concepts": frame.to_dict("records")}
+        write_whole(draft / "metrics.json", as_json(summary | options))
+    return folder, result
+
+
+def _cut_model(subject: Subject, layer: str | None, sample: Any, classes: list[int]) -> tuple[Capture, nn.Module]:
+    """What reads the features, and the head. They are checked on one batch before all examples are run."""
+    capture = Capture(subject.net, layer or last_linear(subject.net), at_input=not layer, prepare=subject.prepare)
+    head = head_after(subject.net, capture.layers[0]) if layer else capture.layers[0].module
+    tensors, logits = capture.tensors(next(capture.calls(sample)), whole=True)
+    assert logits is not None
+    class_logits(classes if logits.shape[1] > 1 else [number // 2 for number in classes])(logits)
+    with split_model(tensors[capture.names[0]], head, None) as split:
+        if split.logits.shape != logits.shape or not torch.allclose(split.logits, logits.float(), 1e-2, 1e-2):
+            raise InputError(f"The logits do not follow from {capture.names[0]!r} alone. Choose another with --layer.")
+    return capture, head
+
+
+def _read_vectors(path: Path) -> Tensor:
+    try:
+        return read_features(np.load(path), str(path))
+    except (OSError, ValueError, EOFError) as error:
+        raise InputError(f"Cannot read {path} as an array [concepts, features]: {error}") from error
+
+
+def run_completeness(
+    reader: ExampleReader,
+    *,
+    model: str,
+    weights: Path | None,
+    device: str | None,
+    inputs: Path,
+    label: str | None,
+    layer: str | None,
+    vectors: Path | None,
+    concepts: int,
+    method: str,
+    seed: int,
+    out: Path | None,
+    overwrite: bool,
+) -> tuple[Path, dict[str, Any]]:
+    start, progress = time.perf_counter(), Progress(True)
+    if method not in METHODS or concepts < 1:
+        raise InputError(f"Expected --method among {', '.join(METHODS)}, and at least one concept.")
+    with results_folder(out, "complete", "vectors.npy", overwrite=overwrite) as (folder, draft), as_input_error():
+        subject, given = load_subject(model, weights, device or "auto"), _read_vectors(vectors) if vectors else None
+        examples, y = labelled_examples(reader, subject, inputs, label)
+        capture, head = _cut_model(subject, layer, examples[:2], [] if y is None else np.unique(y).tolist())
+
+        def features_of(some: Any) -> Tensor:
+            parts = [capture.tensors(call)[0][capture.names[0]] for call in capture.calls(some)]
+            return torch.cat(parts).float()
+
+        if given is not None:
+            with split_model(features_of(examples[:2]), head, None, given.shape[1]):
+                pass
+        with progress.stage("Computing features"):
+            features = features_of(examples)
+        fit, held = _parted(len(features), seed)
+        held = held if held and given is None else list(range(len(features)))
+        found = {}
+        with progress.stage("Finding concepts"):
+            for each in METHODS if given is None else METHODS[1:]:
+                count = min(concepts if given is None else len(given), len(fit), features[0].numel())
+                arguments = (features[fit], head, None if y is None else y[fit], count)
+                found[each] = discover_concepts(*arguments, method=each, seed=seed).vectors
+        chosen = found.pop(method) if given is None else given.to(features)
+        scored = (features[held], head, None if y is None else y[held])
+        with progress.stage("Scoring them"):
+            kinds = KINDS if len(held) >= 30 else KINDS[:2]
+            scores = {kind: asdict(completeness(*scored, chosen, kind, seed=seed)) for kind in kinds}
+            shap = concept_shap(*scored, chosen, seed=seed)
+            baselines = {name: completeness(*scored, each).score for name, each in found.items()}
+        with split_model(features, head, None, chosen.shape[1]) as split:
+            nearest, _ = nearest_examples(split.features, chosen, max(8, min(100, len(features) // 10)))
+
+        def words(rows: list[int]) -> list[str]:
+            if not isinstance(examples[0], str):
+                return []
+            return [sign.name for sign in telling_words(_taken(examples, rows), examples[:: 1 + len(examples) // 2000])]
+
+        order = shap.values.argsort(descending=True).tolist()
+        summary = {
+            "model": model,
+            "layer": layer or f"the input of {capture.names[0]}",
+            "device": str(features.device),
+            "seconds": round(time.perf_counter() - start, 3),
+            "scored_rows": len(held),
+            "completeness": scores,
+            "baselines": baselines,
+            "concepts": [
+                {"name": f"concept {j + 1}", "share": float(shap.values[j]), "error": float(shap.errors[j])}
+                | {"nearest": nearest[j][:8], "words": words(nearest[j])}
+                for j in order
+            ],
+        }
+        used = shap.by_class.abs().sum(1).nonzero()[:, 0].tolist()
+        names = [subject.class_names.get(number, f"class {number}").split(",")[0] for number in used]
+        page = render(
+            "complete.html",
+            **summary,
+            nearest=[exhibits(examples, nearest[j][:8]) for j in order],
+            by_class=[charts.bars(names, 100 * shap.by_class[used, j], 6) for j in order],
+        )
+        write_whole(draft / "report.html", page.encode(errors="replace"))
+        write_whole(draft / "metrics.json", as_json(summary))
+        np.save(draft / "vectors.npy", chosen.cpu().numpy())
+    return folder, summary
+
+
+def labelled_examples(reader: ExampleReader, subject: Subject, path: Path, label: str | None) -> tuple[Any, Any]:
+    """The classes come from a table's ``label`` column or from subfolders' names. Otherwise they are not known."""
+    if label:
+        examples, names = reader.labelled(path, label)
+        numbers = {name: class_called(name, subject.class_names) for name in dict.fromkeys(names)}
+        return examples, np.array([numbers[name] for name in names])
+    if not path.is_dir() or not any(each.is_dir() for each in reader.sets(path).values()):
+        return reader.read(path), None
+    by_class = inputs_by_class(reader, subject, path, [])
+    return joined(list(by_class.values())), np.repeat(list(by_class), [len(each) for each in by_class.values()])
