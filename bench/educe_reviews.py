@@ -37,7 +37,9 @@ def unconstrained(educer, fit, test, seed):
     torch.manual_seed(seed)
     net, settings = Unconstrained(educer.model_), educer.settings
     batches = TextBatches(*fit, settings.batch_size)
-    schedule = Schedule(educer.record_["epochs"], settings.batch_size, settings.learning_rate, settings.weight_decay, True)
+    schedule = Schedule(
+        educer.record_["epochs"], settings.batch_size, settings.learning_rate, settings.weight_decay, True
+    )
     start = time.perf_counter()
     train(net, batches, lambda net, words, lengths, y: functional.cross_entropy(net(words, lengths), y), schedule)
     seconds, (worded, y) = time.perf_counter() - start, test

@@ -14,7 +14,9 @@ reviews = pd.concat(
     pd.read_json(folder / f"{name}.json", dtype=False).assign(split=split) for split, name in files.items()
 )
 table = reviews[["description", "review_majority", "split"]].copy()
-table["sentiment"] = reviews["review_majority"].map({"1": "negative", "2": "negative", "4": "positive", "5": "positive"})
+table["sentiment"] = reviews["review_majority"].map(
+    {"1": "negative", "2": "negative", "4": "positive", "5": "positive"}
+)
 for aspect in ("food", "service", "ambiance", "noise"):
     verdict = reviews[f"{aspect}_aspect_majority"]
     table[f"mentions {aspect}"] = verdict.map({"Positive": "yes", "Negative": "yes", "unknown": "no"})

@@ -17,3 +17,16 @@ def as_input_error() -> Iterator[None]:
         raise
     except ValueError as error:
         raise InputError(str(error)) from error
+
+
+@contextmanager
+def memory_advice(advice: str) -> Iterator[None]:
+    """Say what to change when the device's memory runs out."""
+    import torch
+
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "can't allocate memory" not in str(error):
+            raise
+        raise InputError(f"Out of memory. {advice} ({str(error).partition('. ')[0][:120]})") from error

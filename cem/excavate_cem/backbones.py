@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 LATENT_SIZE = 128
+MOST_FEATURES = 500_000  # for the mlp, whose weights and their optimiser then take 3 GB
 
 
 class Standardise(nn.Module):
@@ -140,6 +141,10 @@ def build_backbone(
         raise ValueError(
             f"The {name} backbone takes images [N, channels, H, W], but each row has shape {list(shape)}. "
             "Use backbone='mlp'."
+        )
+    if name == "mlp" and x is not None and math.prod(shape) > MOST_FEATURES:
+        raise ValueError(
+            f"Rows have {math.prod(shape):,} features, and the limit is {MOST_FEATURES:,}. Reduce them first."
         )
     backbone = paper_cnn(shape, outputs) if name == "paper-cnn" else BACKBONES[name](shape)
     vars(backbone).update(builtin_name=name, input_shape=tuple(shape))  # lets a saved model rebuild it

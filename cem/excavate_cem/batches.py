@@ -25,13 +25,21 @@ class Batches:
 
     Args:
         rows: Use only these rows.
+        part: ``(rank, processes)``: yield only this process's part of each batch. All must share a random state.
     """
 
     def __init__(
-        self, tensors: Sequence[Tensor], size: int, device: torch.device, *, shuffle: bool, rows: Tensor | None = None
+        self,
+        tensors: Sequence[Tensor],
+        size: int,
+        device: torch.device,
+        *,
+        shuffle: bool,
+        rows: Tensor | None = None,
+        part: tuple[int, int] = (0, 1),
     ) -> None:
         self.tensors = [place(tensor, device) for tensor in tensors]
-        self.device, self.shuffle = device, shuffle
+        self.device, self.shuffle, self.part = device, shuffle, part
         all_placed = all(tensor.device.type == device.type for tensor in self.tensors)
         index_device = device if all_placed else torch.device("cpu")
         self.rows = torch.arange(len(tensors[0]), device=index_device) if rows is None else rows.to(index_device)
@@ -45,7 +53,10 @@ class Batches:
         rows = self.rows
         if self.shuffle:
             rows = rows[torch.randperm(len(rows), device=rows.device)[: self.count * self.size]]
+        rank, processes = self.part
         for batch in rows.split(self.size):
+            # Equal parts, so that every process draws as many random numbers.
+            batch = batch if processes == 1 else batch[rank::processes][: len(batch) // processes]
             yield [self._take(tensor, batch) for tensor in self.tensors]
 
     def _take(self, tensor: Tensor, rows: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from .model import intervene
 
 SHORTEST = 3  # words in an excerpt, unless the text has fewer
 _ABSENT = -1e4
+_RATES = (0.1, 0.25)  # the shares of texts between which a concept may be present at no cost
 
 
 class EDUCEOutput(NamedTuple):
@@ -85,11 +86,11 @@ class EDUCE(nn.Module):
         mistaken = -(scores.softmax(2) * named.flatten(2).log_softmax(1)).sum(2)
         # Detached, or the cheapest way to be told apart would be to leave one concept that is always present.
         concept_loss = (p.detach() * mistaken).sum() / p.detach().sum().clamp(min=1)
-        return (
-            functional.cross_entropy(self.predictor(bits).float(), y)
-            + concept_weight * concept_loss
-            + sparsity_weight * p.mean()
-        )
+        # Only outside a range, since a cost on every presence leaves half of the concepts dead.
+        rates = p.mean(0)
+        crowding = (rates - rates.clamp(*_RATES)).abs().mean()
+        task_loss = functional.cross_entropy(self.predictor(bits).float(), y)
+        return task_loss + concept_weight * concept_loss + sparsity_weight * crowding
 
 
 def _running_sums(values: Tensor, most: int) -> Tensor:

@@ -1,9 +1,9 @@
 """Trains and runs a CEM on tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
 from torch.nn import functional
 
 from .batches import Batches, Jittered
@@ -46,6 +46,7 @@ def fit_cem(
     rows: Tensor | None = None,
     validation_rows: Tensor | None = None,
     compile: bool | None = None,
+    together: bool = False,
     on_progress: Callable[[float], None] | None = None,
 ) -> int:
     """Train ``model`` in place, on its own device. Returns the number of epochs run.
@@ -62,6 +63,8 @@ def fit_cem(
         rows: Train on only these rows.
         validation_rows: Rows whose loss decides when to stop early.
         compile: Whether to use ``torch.compile``. By default, on CUDA where the run is long enough.
+        together: Share each batch among the processes of ``torch.distributed``. They must all hold the same
+            rows and random state.
     """
     device = model.device
     y, concepts = y.to(device), concepts.to(device)
@@ -77,12 +80,22 @@ def fit_cem(
     loss = ConceptLoss(on, off, classes, rates, swap)
 
     data = [x, y, functional.pad(concepts, spare, value=torch.nan)]
-    batches = Batches(data, schedule.batch_size, device, shuffle=True, rows=rows)
+    part = (distributed.get_rank(), distributed.get_world_size()) if together else (0, 1)
+    batches = Batches(data, schedule.batch_size, device, shuffle=True, rows=rows, part=part)
     validation = None
     if validation_rows is not None:
         validation = Batches(batches.tensors, schedule.batch_size, device, shuffle=False, rows=validation_rows)
     source = Jittered(batches, schedule.epochs - 1) if jitter else batches
-    epochs = train(trained, source, loss, schedule, validation=validation, compile=compile, on_progress=on_progress)
+    epochs = train(
+        trained,
+        source,
+        loss,
+        schedule,
+        validation=validation,
+        compile=compile,
+        together=together,
+        on_progress=on_progress,
+    )
     if isinstance(model, CEM) and isinstance(trained, CEM) and trained is not model:
         model.copy_common_weights(trained)
     model.eval()
@@ -91,22 +104,41 @@ def fit_cem(
 
 @torch.no_grad()
 def run_cem(
-    model: ConceptModel, x: Tensor, interventions: Tensor | None = None, *, from_latent: bool = False
+    model: ConceptModel,
+    x: Tensor,
+    interventions: Tensor | None = None,
+    *,
+    from_latent: bool = False,
+    only: str | None = None,
 ) -> CEMOutput:
     """The model's outputs for all rows, in evaluation mode and full precision, on its device.
 
-    With ``from_latent``, ``x`` is the backbone's output.
+    Args:
+        from_latent: ``x`` is the backbone's output.
+        only: The one field to keep. The others are left with no columns.
     """
     device = model.device
     model.eval()
     forward = model.from_latent if from_latent else model
+
+    def outputs(batch: Tensor, states: Tensor | None) -> Iterator[CEMOutput]:
+        try:
+            output = forward(batch.to(device), None if states is None else states.to(device))
+        except torch.OutOfMemoryError:
+            if len(batch) == 1:
+                raise
+        else:
+            yield CEMOutput(*(part if only in (None, name) else part[:, :0] for name, part in output._asdict().items()))
+            return
+        for half in (slice(len(batch) // 2), slice(len(batch) // 2, None)):
+            yield from outputs(batch[half], None if states is None else states[half])
+
     whole, start = None, 0
     for batch in x.split(_INFERENCE_BATCH.get(device.type, 256)):
-        rows = slice(start, start + len(batch))
-        output = forward(batch.to(device), None if interventions is None else interventions[rows].to(device))
-        whole = whole or CEMOutput(*(part.new_empty(len(x), *part.shape[1:]) for part in output))
-        for all_rows, part in zip(whole, output, strict=True):
-            all_rows[rows] = part
-        start += len(batch)
+        for output in outputs(batch, None if interventions is None else interventions[start : start + len(batch)]):
+            whole = whole or CEMOutput(*(part.new_empty(len(x), *part.shape[1:]) for part in output))
+            for all_rows, part in zip(whole, output, strict=True):
+                all_rows[start : start + len(part)] = part
+            start += len(output.latent)
     assert whole is not None
     return whole

@@ -54,7 +54,7 @@ class _Suppressing(nn.Module):
 
     @torch.no_grad()
     def _penalty(self, x: Tensor, concepts: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        """The squared gaps, as a share of the layer's variance so that shrinking it gains nothing; and their gradient."""
+        """The squared gaps, as a share of the layer's variance so that shrinking gains nothing; and their slope."""
         (N, C), x = concepts.shape, x - x.mean(0)
         variances = torch.linalg.vecdot(x, x, dim=0) / N
         scale = (variances.sum() + 1e-12).rsqrt()

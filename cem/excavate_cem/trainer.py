@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 from torch.optim.adamw import adamw
 
 Loss = Callable[..., Tensor]  # (model, *batch) -> scalar
@@ -64,6 +64,27 @@ def _compiled(device_type: str) -> Loss:
     return torch.compile(_evaluate, dynamic=False, mode="reduce-overhead" if device_type == "cuda" else None)
 
 
+class _Scored(nn.Module):
+    """A loss may call any of a model's methods, and DistributedDataParallel follows only ``forward``."""
+
+    def __init__(self, model: nn.Module, loss: Loss) -> None:
+        super().__init__()
+        self.model, self.loss = model, loss
+
+    def forward(self, *batch: Tensor) -> Tensor:
+        return self.loss(self.model, *batch)
+
+
+def _forward(scored: nn.Module, *batch: Tensor) -> Tensor:
+    value: Tensor = scored(*batch)
+    return value
+
+
+def _mean_of_processes(value: Tensor) -> Tensor:
+    distributed.all_reduce(value)
+    return value / distributed.get_world_size()
+
+
 class Step:
     """One AdamW update. Nothing in it waits for the device. A parameter may carry a ``learning_rate_scale``."""
 
@@ -115,6 +136,7 @@ def train(
     *,
     validation: BatchSource | None = None,
     compile: bool = False,
+    together: bool = False,
     on_progress: Callable[[float], None] | None = None,
 ) -> int:
     """Minimise ``loss(model, *batch)``, and leave the model in evaluation mode.
@@ -122,6 +144,7 @@ def train(
     With ``schedule.patience`` and ``validation``, training stops early and the last weights are kept.
 
     Args:
+        together: Average the gradients over the processes of ``torch.distributed``, each with its own batches.
         on_progress: Called after each step with the share of the schedule that is done.
 
     Returns:
@@ -129,6 +152,9 @@ def train(
     """
     model.zero_grad()
     step = Step(model, loss, schedule.weight_decay, compile=compile)
+    if together:
+        step.model = nn.parallel.DistributedDataParallel(_Scored(model, loss), find_unused_parameters=True)
+        step.loss = _forward
     steps, done = schedule.epochs * len(batches), 0
     best, best_epoch = math.inf, 0
     for epoch in range(1, schedule.epochs + 1):
@@ -139,15 +165,21 @@ def train(
             if on_progress:
                 on_progress(done / steps)
         model.eval()
+        value = _mean_of_processes(value.clone()) if together else value
         if not value.isfinite():
             raise FloatingPointError(
                 f"The loss became {float(value)} in epoch {epoch}. Lower the learning rate, or rescale the inputs."
             )
         if validation is not None and schedule.patience is not None:
             with torch.no_grad(), mixed_precision(step.device):
-                total = float(sum(loss(model, *batch) * len(batch[0]) for batch in validation))
+                value = torch.stack([loss(model, *batch) * len(batch[0]) for batch in validation]).sum()
+            total = float(_mean_of_processes(value) if together else value)
             if total < best:
                 best, best_epoch = total, epoch
             elif epoch - best_epoch >= schedule.patience:
                 break
+    if together:  # machines round differently, and each has its own batch statistics
+        for tensor in model.state_dict().values():
+            distributed.broadcast(copy := tensor.contiguous(), 0)
+            tensor.copy_(copy)
     return epoch

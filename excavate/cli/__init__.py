@@ -101,7 +101,8 @@ def _run(flags: dict[str, Any]) -> None:
     from ..runs.job import run_job
     from .summary import print_summary
 
-    print_summary(*run_job(options, resume=resume, overwrite=overwrite))
+    if ended := run_job(options, resume=resume, overwrite=overwrite):
+        print_summary(*ended)
 
 
 @app.command()
@@ -204,7 +205,8 @@ def reproduce(
         max_concepts=max_concepts,
         settings=None if epochs is None else {"epochs": epochs},
     )
-    print_study(out, summary)
+    if summary:
+        print_study(out, summary)
 
 
 posthoc.register(app)

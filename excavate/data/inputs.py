@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
 from excavate_kernels.arrays import as_tensor, is_device_array
 
 from ..errors import InputError
+from .streamed import MOST_BYTES_HELD, Streamed
+
+MOST_CONCEPTS, MOST_CLASSES = 2000, 50_000
 
 
 def read_numbers(values: Any, name: str, *, keep_integers: bool = False) -> Tensor:
@@ -28,12 +31,14 @@ def read_numbers(values: Any, name: str, *, keep_integers: bool = False) -> Tens
     return numbers if keep_integers and not numbers.is_floating_point() else numbers.float()
 
 
-def read_features(X: Any, name: str = "X", *, keep_integers: bool = False) -> Tensor:
+def read_features(X: Any, name: str = "X", *, keep_integers: bool = False, first_row: int = 0) -> Tensor:
+    if isinstance(X, Streamed):  # it was checked when it was made
+        return cast(Tensor, X.typed(keep_integers))
     x = read_numbers(X, name, keep_integers=keep_integers)
     if x.ndim < 2 or x.numel() == 0:
         raise InputError(f"{name} must be [N, features] or [N, channels, H, W] and not empty, got {list(x.shape)}.")
     if not all(extreme.isfinite() for extreme in x.aminmax()):
-        bad = (~x.isfinite()).flatten(1).any(1).nonzero()[:, 0]
+        bad = first_row + (~torch.stack(x.flatten(1).aminmax(dim=1)).isfinite()).any(0).nonzero()[:, 0]
         raise InputError(
             f"{name} has NaN or infinity (as float32) in {len(bad)} row(s), the first being row {int(bad[0])}. "
             "Fill or drop those rows."
@@ -52,6 +57,8 @@ def read_states(values: Any, name: str, rows: int, columns: int | None = None) -
             f"{name} must have shape [{rows}, {'concepts' if columns is None else columns}], one row for each row "
             f"of X, got {list(states.shape)}."
         )
+    if columns is None and states.shape[1] > MOST_CONCEPTS:
+        raise InputError(f"{name} has {states.shape[1]:,} columns, and the limit is {MOST_CONCEPTS:,}. Choose fewer.")
     bad = ((states != 0) & (states != 1) & ~states.isnan()).nonzero()
     if len(bad):
         row, column = bad[0].tolist()
@@ -111,6 +118,8 @@ class Classes:
             raise InputError(
                 f"y has {len(values)} distinct values in {rows} rows, so it is not a class label. Bin it first."
             )
+        if len(values) > MOST_CLASSES:
+            raise InputError(f"y has {len(values):,} classes, and the limit is {MOST_CLASSES:,}. Group them.")
         return cls(values, isinstance(y, Tensor))
 
     def describe(self) -> dict[str, Any]:
@@ -137,18 +146,41 @@ class Classes:
 
 
 def unpack(X: Any, y: Any = None, concepts: Any = None) -> tuple[Any, Any, Any]:
-    """Read a Dataset of ``x``, ``(x, y)`` or ``(x, y, concepts)`` into memory. Arguments win over its items."""
+    """Take apart a Dataset of ``x``, ``(x, y)`` or ``(x, y, concepts)``. Arguments win over its items.
+
+    Inputs that are too large to hold are left where they are, if their rows can be fetched by number.
+    """
+    if isinstance(X, np.memmap) and X.dtype != np.float32 and 4 * X.size > MOST_BYTES_HELD:
+        rows = as_tensor(X, "X")
+        step = max(1, (1 << 24) // rows[0].numel())
+        for start in range(0, len(rows), step):
+            read_features(rows[start : start + step], first_row=start)
+        return Streamed(rows.__getitem__, rows.shape), y, concepts
     if not isinstance(X, Dataset):
         return X, y, concepts
+    batches, shape, done = [], None, 0
+    for x, *rest in _batches_of(X):
+        if isinstance(x, Tensor) and hasattr(X, "__len__") and not isinstance(X, IterableDataset):
+            shape = torch.Size([len(X), *x.shape[1:]]) if 4 * len(X) * x[0].numel() > MOST_BYTES_HELD else None
+        if shape:
+            x, done = read_features(x, first_row=done)[:0].clone(), done + len(x)
+        batches.append([x, *rest])
+    if not batches:
+        raise InputError("The Dataset is empty.")
+    x, own_y, own_concepts, *_ = [*map(_joined, zip(*batches, strict=True)), None, None]
+    if shape:
+        x = Streamed(lambda rows: torch.cat([each[0] for each in _batches_of(Subset(X, rows.tolist()))]), shape)
+    return x, own_y if y is None else y, own_concepts if concepts is None else concepts
+
+
+def _batches_of(dataset: Dataset[Any]) -> Iterator[Sequence[Any]]:
     try:
-        batches = list(DataLoader(X, batch_size=256, generator=torch.Generator()))
+        for batch in DataLoader(dataset, batch_size=256, generator=torch.Generator()):
+            if isinstance(batch, dict):
+                raise InputError("The Dataset must have items of the form x, (x, y) or (x, y, concepts).")
+            yield [batch] if isinstance(batch, Tensor) else batch
     except (RuntimeError, TypeError) as error:
         raise InputError(f"The Dataset's items must be tensors or arrays of one shape: {error}") from error
-    if not batches or isinstance(batches[0], dict):
-        raise InputError("The Dataset must have items of the form x, (x, y) or (x, y, concepts).")
-    fields = zip(*([batch] if isinstance(batch, Tensor) else batch for batch in batches), strict=True)
-    x, own_y, own_concepts, *_ = [*map(_joined, fields), None, None]
-    return x, own_y if y is None else y, own_concepts if concepts is None else concepts
 
 
 def _joined(batches: Sequence[Any]) -> Any:

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from excavate_kernels import Sweep, agreement_matrix, kmeans_sweep, rank_by_distance
+from excavate_kernels.shards import ALONE, Shards
 
 from ..seeding import draw_seed
 from .geometry import recurrence
@@ -16,7 +18,7 @@ from .settings import PaperSettings
 
 
 def proposals(
-    embeddings: Tensor, probabilities: Tensor, labels: Tensor, settings: PaperSettings
+    embeddings: Tensor, probabilities: Tensor, labels: Tensor, settings: PaperSettings, shards: Shards = ALONE
 ) -> Iterator[tuple[Tensor, Origin] | None]:
     """New concept labels ``[N]`` from each set in turn, best silhouette first (Figure 4, lines 1 to 7).
 
@@ -26,26 +28,36 @@ def proposals(
     for rows in embedding_sets(probabilities, settings.min_set_size):
         assert rows.concept is not None
         vectors = embeddings[rows.rows, rows.concept]
-        ranked.append((rows, vectors, _cluster(vectors, settings, silhouette=True)))
+        ranked.append((rows, vectors, _cluster(vectors, settings, shards, silhouette=True)))
     for rows, vectors, first in sorted(ranked, key=lambda entry: -float(entry[2].silhouette)):
-        yield _label(rows, vectors, first.labels[0], labels, settings)
+        yield _label(rows, vectors, first.labels[0], labels, settings, shards)
 
 
-def _cluster(vectors: Tensor, settings: PaperSettings, *, silhouette: bool) -> Sweep:
-    sample = None if silhouette else 0
-    seed = draw_seed(vectors.device)
-    return kmeans_sweep([vectors], [settings.clusters], n_init=settings.n_init, silhouette_rows=sample, seed=seed)[0]
+def _cluster(vectors: Tensor, settings: PaperSettings, shards: Shards, *, silhouette: bool) -> Sweep:
+    sample, seed = None if silhouette else 0, draw_seed(vectors.device)
+    with shards.rows():
+        (fit,) = kmeans_sweep(
+            [shards.own(vectors)], [settings.clusters], n_init=settings.n_init, silhouette_rows=sample, seed=seed
+        )
+    return replace(fit, labels=shards.gathered(fit.labels[0])[None])
+
+
+def _agreement(a: Tensor, b: Tensor, shards: Shards) -> Tensor:
+    with shards.rows():
+        return torch.as_tensor(agreement_matrix(shards.own(a), shards.own(b), "raw").max())
 
 
 def _label(
-    rows: EmbeddingSet, vectors: Tensor, earlier: Tensor, existing: Tensor, settings: PaperSettings
+    rows: EmbeddingSet, vectors: Tensor, earlier: Tensor, existing: Tensor, settings: PaperSettings, shards: Shards
 ) -> tuple[Tensor, Origin] | None:
     """Figure 5."""
     for _ in range(settings.retries):
-        fit = _cluster(vectors, settings, silhouette=False)
+        fit = _cluster(vectors, settings, shards, silhouette=False)
         largest = fit.labels[0].bincount().argmax()
-        labels = labels_around(rows, vectors, fit.labels[0] == largest, fit.centres[0, largest], settings)
-        if agreement_matrix(labels[:, None], existing, "raw").max() < settings.label_agreement:
+        labels = shards.of_first(
+            labels_around(rows, vectors, fit.labels[0] == largest, fit.centres[0, largest], settings)
+        )
+        if _agreement(labels[:, None], existing, shards) < settings.label_agreement:
             stability = float(recurrence(fit.labels[0], earlier, settings.clusters)[largest])
             return labels, Origin(rows.concept, rows.side, stability)
     return None
@@ -67,7 +79,7 @@ def labels_around(
     return labels
 
 
-def is_new(probabilities: Tensor, settings: PaperSettings) -> bool:
+def is_new(probabilities: Tensor, settings: PaperSettings, shards: Shards = ALONE) -> bool:
     """Whether a retrained model's last concept differs from all its others (Figure 4, lines 10 to 12)."""
     on = (probabilities >= 0.5).float()
-    return bool(agreement_matrix(on[:, -1:], on[:, :-1], "raw").max() < settings.prediction_agreement)
+    return bool(_agreement(on[:, -1:], on[:, :-1], shards) < settings.prediction_agreement)

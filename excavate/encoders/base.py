@@ -78,9 +78,9 @@ class Arrays(Encoder):
         return int(name[2:-1])
 
     def exhibit(self, rows: Any, x: Tensor, row: int, signs: Sequence[str]) -> Exhibit:
-        if x.ndim == 4:
-            return {"picture": tensor_picture(x[row])}
-        values = x[row].flatten()[[self.feature_number(name) for name in signs]]
+        if len(x.shape) == 4:
+            return {"picture": tensor_picture(x[torch.tensor([row])][0])}
+        values = x[torch.tensor([row])].flatten()[[self.feature_number(name) for name in signs]]
         return {"cells": dict(zip(signs, values.tolist(), strict=True))}
 
     def signs(self, rows: Any, x: Tensor, on: Tensor, off: Tensor) -> list[Sign]:

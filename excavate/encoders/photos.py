@@ -15,6 +15,7 @@ from excavate_cem import ImageEncoder
 
 from ..data.images import check_images, read_image
 from ..data.inputs import read_features
+from ..data.streamed import Streamed
 from ..data.tables import close_matches
 from ..errors import InputError
 from .base import Encoder, Exhibit
@@ -96,6 +97,7 @@ class Photos(Files, Pretrained):
         return ImageEncoder(self.name, pretrained=not self.tuned, **self.options)
 
     def read(self, X: Any, name: str) -> Any:
+        X = X.typed(True)[torch.arange(len(X))] if isinstance(X, Streamed) else X
         if len(X) and isinstance(next(iter(X)), str | os.PathLike):
             return read_paths(X, name)
         x = read_features(X, name, keep_integers=True)

@@ -14,7 +14,18 @@ from .scores import auc, mean_auc, share_right
 
 _ACCURACIES = ("initial", "final", "states_only", "intervened_discovered", "intervened_recovered", "intervened_all")
 _SCORES = ("match", "match_mcc", "chance_mcc", "test_mcc", "test_auc", "test_auc_within_parent")
-_RECORDED = ("task", "method", "seed", "backend", "device", "max_concepts", "duplicates_rejected", "stages", "seconds")
+_RECORDED = (
+    "task",
+    "processes",
+    "method",
+    "seed",
+    "backend",
+    "device",
+    "max_concepts",
+    "duplicates_rejected",
+    "stages",
+    "seconds",
+)
 _CLASS_MCC = 0.8
 _CURVE_POINTS, _CURVE_ROWS = 8, 10_000
 

@@ -94,6 +94,7 @@ def render_report(fitted: Fitted, metrics: dict[str, Any]) -> str:
         curves={f"{name} concepts": line for name, line in curves.items()},
         explanations=_explanations(fitted),
         rows=len(fitted.labels),
+        all_rows=len(fitted.all_labels),
         recovered_mcc=RECOVERED_MCC,
         run_mark=run_mark(fitted),
     )

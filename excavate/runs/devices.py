@@ -1,5 +1,7 @@
 """Which device a run uses."""
 
+import os
+
 import torch
 
 from excavate_kernels import forced_backend, working_device
@@ -7,9 +9,11 @@ from excavate_kernels import forced_backend, working_device
 from ..errors import InputError, as_input_error
 
 
-def choose_device(name: str | torch.device) -> torch.device:
+def choose_device(name: str | torch.device, *, distributed: bool = False) -> torch.device:
     """Resolve ``"auto"``, and refuse a device that is absent or that the forced back end cannot use."""
     gpus = torch.cuda.device_count()
+    if distributed and (name == "cuda" or (name == "auto" and gpus)):
+        name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
     with as_input_error():
         backend = forced_backend()
     if name == "auto":

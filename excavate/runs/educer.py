@@ -1,7 +1,5 @@
 """The public model for EDUCE."""
 
-
-
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +16,14 @@ from torch import Tensor, nn
 from excavate_cem import CEM, CEMOutput, run_cem
 from excavate_kernels import select_backend, use_backend
 from excavate_kernels.arrays import like
+from excavate_kernels.shards import ALONE, Shards
 
 from ..data.inputs import Classes, column_names, read_states, unpack
 from ..data.task import Task
 from ..discovery.settings import PaperSettings, SplitSettings, checked_limit, configured
 from ..encoders.choice import choose_encoder
 from ..encoders.pretrained import Pretrained
-from ..errors import InputError, as_input_error
+from ..errors import InputError, as_input_error, memory_advice
 from ..evaluation.bank import Bank
 from ..evaluation.effects import contributions
 from ..evaluation.metrics import blank_metrics, evaluate
@@ -36,15 +37,22 @@ from .folder import read_description
 from .initial import check_sizes, open_initial, placed_initial
 from .journal import Journal, digest
 from .preparation import fine_tune, labelled_rows, training_data
+from .processes import from_all
 from .progress import Progress
 from .review import reviewed
 from .stages import Excavation, excavate_as_published, excavate_by_splitting
 from .storage import read_run, write_run
+from .streaming import extend, sample_of
 from .summary import explained_rows, summarise
 from .training import PAPER_TRAINING, Training, TrainingSettings, fill_slots
 
 _METHODS = {"split": SplitSettings(), "paper": PaperSettings()}
 _SCHEDULES = {"quick": TrainingSettings(), "paper": PAPER_TRAINING}
+
+
+_LESS_MEMORY = (
+    "Lower the batch size (--set batch_size=32, or batch_size= in Python), choose a smaller backbone, or use the CPU."
+)
 
 
 def schedule_of(method: str, schedule: str | None) -> str:
@@ -68,6 +76,7 @@ class Excavator:
         backend: Force the kernels onto ``"native"``, ``"triton"``, ``"cuml"`` or ``"torch"``.
         compile: Force ``torch.compile`` on or off. By default it is on for long runs on CUDA.
         progress: Show progress bars on standard error.
+        distributed: Share ``fit`` among the processes of ``torch.distributed``, which all make the same call.
         settings: Any field of the method's settings or of its training, such as ``epochs=5``.
     """
 
@@ -85,6 +94,7 @@ class Excavator:
         backend: str | None = None,
         compile: bool | None = None,
         progress: bool = True,
+        distributed: bool = False,
         **settings: Any,
     ) -> None:
         if method not in _METHODS:
@@ -105,8 +115,9 @@ class Excavator:
             (_METHODS[method], _SCHEDULES[self.schedule]), settings
         )
         with as_input_error(), use_backend(backend):
-            self.device = choose_device(device)
-            self.backend_name = select_backend(self.device, single=method == "paper").name
+            self.shards = Shards.of_world() if distributed else ALONE
+            self.device = choose_device(device, distributed=distributed)
+            self.backend_name = select_backend(self.device, single=method == "paper" and not distributed).name
         self._result: Fitted | None = None
 
     def fit(
@@ -159,20 +170,25 @@ class Excavator:
             "fine_tune": self.fine_tune,
             "settings": asdict(self.discovery_settings) | asdict(self.training_settings),
         }
-        progress = Progress(self.progress)
-        with seeded(self.seed, self.device), use_backend(self.backend):
-            given = labelled_rows(encoder, rows, classes.encode(y, len(rows)), states, classes, validation, held_out)
+        progress, codes = Progress(self.progress and self.shards.rank == 0), classes.encode(y, len(rows))
+        with seeded(self.seed, self.device), use_backend(self.backend), memory_advice(_LESS_MEMORY):
+            streams = self.method == "split" and not encoder.slow and not isinstance(rows, list)
+            sample = sample_of(rows) if streams else None
+            given = labelled_rows(encoder, rows, codes, states, classes, validation, held_out, sample)
             if initial is not None:
                 check_sizes(initial, given)
-            journal = Journal(progress, self.device)
-            if checkpoints is not None:
+            job = {}
+            if checkpoints is not None or self.shards.size > 1:
                 source = initial or backbone
                 weights = source.state_dict().values() if isinstance(source, nn.Module) else [source]
                 job = {
                     "data": digest(encoder.identity(given.rows), given.y, given.concepts, given.held_out),
                     "settings": digest(record, encoder.describe() if encoder.slow else None, *weights),
                 }
-                journal = Journal(progress, self.device, Path(checkpoints), job)
+            if any(each["data"] != job["data"] for each in from_all(self.shards, job) if each):
+                raise InputError("The processes were given different data. Each needs all of the same rows.")
+            folder = Path(checkpoints) if checkpoints is not None else None
+            journal = Journal(progress, self.device, folder, job, self.shards)
             progress.console.print(f"Excavating on {self.device}, with the {self.backend_name} back end")
             if self.fine_tune and isinstance(encoder, Pretrained):
                 fine_tune(encoder, given, self.training_settings.fine_tuning_epochs, journal)
@@ -183,8 +199,11 @@ class Excavator:
                 backbone = getattr(backbone, "builtin_name", backbone)
             training = Training(data, backbone, self.training_settings, self.compile, journal)
             result = self._excavate(training, initial)
-            self._result = summarise(result, encoder, given.rows, data, classes, names, record)
+            whole = None if sample is None else extend(training, result, sample, rows, codes, states)
+            self._result = replace(summarise(result, encoder, given.rows, data, classes, names, record), whole=whole)
         record |= {
+            "processes": self.shards.size,
+            "provided_sizes": (states == 1).sum(0).tolist(),
             "duplicates_rejected": result.rejected,
             "why_none": "None were asked for." if self.max_concepts == 0 else result.why_none,
             "stages": [{"stage": title, "seconds": round(seconds, 3)} for title, seconds in progress.stages],
@@ -206,6 +225,8 @@ class Excavator:
             held_out=task.held_out,
             checkpoints=checkpoints,
         )
+        if self.shards.rank:
+            return self.metrics_
         self.record_.update(record, source=task.source, notes=task.notes)
         return self.evaluate(
             test.x, test.y, test.concepts, test.bank, bank_names=task.bank_names, train_bank=train.bank
@@ -220,12 +241,27 @@ class Excavator:
     @property
     def concepts_(self) -> list[Concept]:
         """One entry for each column of ``predict_concepts``: the provided concepts, then the discovered."""
-        return self._fitted.concepts
+        fitted = self._fitted
+        if fitted.whole is None:
+            return fitted.concepts
+        numbers, sizes = (
+            fitted.whole.sample.tolist(),
+            fitted.record["provided_sizes"] + (fitted.all_labels == 1).sum(0).tolist(),
+        )
+        return [
+            replace(
+                c,
+                size=size,
+                prototypes=[numbers[i] for i in c.prototypes],
+                near_misses=[numbers[i] for i in c.near_misses],
+            )
+            for c, size in zip(fitted.concepts, sizes, strict=True)
+        ]
 
     @property
     def labels_(self) -> np.ndarray:
         """The discovered labels of the training rows, ``[N, discovered]``: 1, 0, or NaN for unsure."""
-        return self._fitted.labels.numpy()
+        return self._fitted.all_labels.numpy()
 
     @property
     def record_(self) -> dict[str, Any]:
@@ -241,11 +277,13 @@ class Excavator:
         """The final model, a plain ``nn.Module``."""
         return self._fitted.final
 
-    def _run(self, X: Any, interventions: Any = None) -> tuple[CEMOutput, Tensor]:
+    def _run(self, X: Any, interventions: Any, only: str) -> tuple[CEMOutput, Tensor]:
         encoder = self._fitted.encoder
         rows = encoder.read(unpack(X)[0], "X")
-        states = fill_slots(read_states(interventions, "interventions", len(rows), len(self.concepts_)), self.model_)
-        return run_cem(self.model_, encoder.encode(rows), states), states
+        states = fill_slots(
+            read_states(interventions, "interventions", len(rows), len(self._fitted.concepts)), self.model_
+        )
+        return run_cem(self.model_, encoder.encode(rows), states, only=only), states
 
     def predict(self, X: Any, interventions: Any = None) -> Any:
         """Class labels, of the same kind as ``y`` was.
@@ -254,19 +292,19 @@ class Excavator:
             interventions: Shaped like ``predict_concepts(X)``: 1 or 0 sets a concept, NaN leaves it alone.
         """
         device = X.device if isinstance(X, Tensor) else torch.device("cpu")
-        return self._fitted.classes.decode(self._run(X, interventions)[0].task_logits.argmax(1), device)
+        return self._fitted.classes.decode(self._run(X, interventions, "task_logits")[0].task_logits.argmax(1), device)
 
     def predict_proba(self, X: Any, interventions: Any = None) -> Any:
         """Class probabilities ``[N, classes]``, in the order of ``classes_``."""
-        return like(self._run(X, interventions)[0].task_logits.softmax(1), X)
+        return like(self._run(X, interventions, "task_logits")[0].task_logits.softmax(1), X)
 
     def predict_concepts(self, X: Any) -> Any:
         """Concept probabilities ``[N, provided + discovered]``."""
-        return like(self._run(X)[0].concept_logits[:, : len(self.concepts_)].sigmoid(), X)
+        return like(self._run(X, None, "concept_logits")[0].concept_logits[:, : len(self.concepts_)].sigmoid(), X)
 
     def contributions(self, X: Any, interventions: Any = None) -> Any:
         """``[N, concepts]``: the predicted class's logit, less what it would be with that concept flipped."""
-        output, states = self._run(X, interventions)
+        output, states = self._run(X, interventions, "latent")
         return like(contributions(self.model_, output.latent, states)[:, : len(self.concepts_)], X)
 
     def evaluate(
@@ -298,12 +336,18 @@ class Excavator:
             values = read_states(bank, "bank", len(rows)).cpu()
             names = column_names(bank, bank_names, values.shape[1], "bank")
             on_train = (
-                None if train_bank is None else read_states(train_bank, "train_bank", len(fitted.labels), len(names))
+                None
+                if train_bank is None
+                else read_states(train_bank, "train_bank", len(fitted.all_labels), len(names))
             )
-            known = Bank(names, values, on_train)
+            known = Bank(
+                names, values, on_train[fitted.whole.sample] if fitted.whole and on_train is not None else on_train
+            )
         x = fitted.encoder.encode(rows)
-        before = share_right(run_cem(fitted.initial, x).task_logits.argmax(1), codes)
-        fitted.test = Test(Rows(run_cem(fitted.final, x).latent.cpu(), codes, truth.cpu()), known, before)
+        before = share_right(run_cem(fitted.initial, x, only="task_logits").task_logits.argmax(1), codes)
+        fitted.test = Test(
+            Rows(run_cem(fitted.final, x, only="latent").latent.cpu(), codes, truth.cpu()), known, before
+        )
         with seeded(self.seed, self.device), use_backend(self.backend):
             fitted.metrics, fitted.explained = evaluate(fitted), explained_rows(fitted, rows, x)
         return fitted.metrics

@@ -53,6 +53,14 @@ class View:
     vectors: Tensor
 
 
+@dataclass(frozen=True)
+class Whole:
+    """All the training rows, where ``Fitted.train`` is only a sample of them."""
+
+    sample: Tensor  # the numbers of the sampled rows
+    labels: Tensor  # [N, discovered]
+
+
 @dataclass
 class Fitted:
     initial: CEM
@@ -69,6 +77,7 @@ class Fitted:
     explained: dict[int, Exhibit]  # by row of ``shown``
     test: Test | None = None
     metrics: dict[str, Any] | None = None  # of the last evaluation
+    whole: Whole | None = None
 
     @property
     def n_provided(self) -> int:
@@ -77,6 +86,10 @@ class Fitted:
     @property
     def labels(self) -> Tensor:
         return self.train.states[:, self.n_provided :]
+
+    @property
+    def all_labels(self) -> Tensor:
+        return self.whole.labels if self.whole else self.labels
 
     @property
     def shown(self) -> Rows:

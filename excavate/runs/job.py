@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from excavate_cem import import_cem
+from excavate_kernels.shards import Shards
 
 from ..data.task import Task
 from ..data.tasks import data_folder, definition, load_task
@@ -27,6 +28,7 @@ from .folder import (
     read_json,
 )
 from .options import MODEL, TABLE, as_toml, combined, read_options
+from .processes import from_leader, joined
 
 
 def _load(options: dict[str, Any], seed: int) -> Task:
@@ -42,12 +44,14 @@ def _load(options: dict[str, Any], seed: int) -> Task:
     return load_table_task(TableOptions(table=Path(about_table.pop("table")), **about_table), seed)
 
 
-def _model(options: dict[str, Any]) -> Any:
-    taken = options["settings"].keys() & {*MODEL, "progress"}
+def _model(options: dict[str, Any], shards: Shards) -> Any:
+    taken = options["settings"].keys() & {*MODEL, "progress", "distributed"}
     if taken:
         raise InputError(f"{min(taken)} is not set through --set or [settings]. See --help.")
     arguments = {name: options[name] for name in MODEL if name in options}
     if options.get("method") == "educe":
+        if shards.size > 1:
+            raise InputError("educe runs in one process. Start it without torchrun.")
         return _educer(options, arguments)
     if "activation" in options:
         if not Path(options.get("initial", "")).is_file():
@@ -60,7 +64,7 @@ def _model(options: dict[str, Any]) -> Any:
         published = definition(options["task"]).arguments(schedule)
         if "initial" in options:
             published.pop("backbone", None)
-    return Excavator(**published | arguments | options["settings"])
+    return Excavator(**published | arguments | options["settings"], distributed=shards.size > 1)
 
 
 def _educer(options: dict[str, Any], arguments: dict[str, Any]) -> Any:
@@ -115,8 +119,20 @@ def _working_in(folder: Path, options: dict[str, Any], *, afresh: bool) -> Itera
         shutil.rmtree(stages)
 
 
-def run_job(options: dict[str, Any], *, resume: bool, overwrite: bool) -> tuple[Path, dict[str, Any]]:
-    """Fit, evaluate and save. Returns the run folder and the metrics."""
+def run_job(options: dict[str, Any], *, resume: bool, overwrite: bool) -> tuple[Path, dict[str, Any]] | None:
+    """Fit, evaluate and save. Returns the run folder and the metrics, or ``None`` in a process that only helped."""
+    with joined(options.get("device", "auto")) as shards:
+        if shards.rank == 0:
+            return _lead(options, shards, resume=resume, overwrite=overwrite)
+        if orders := from_leader(shards, dict[str, Any]):
+            # Where the data lie may differ from machine to machine.
+            orders |= {name: options[name] for name in ("data", "table", "device", "initial") if name in options}
+            model = _model(orders, shards)
+            model.fit_task(_load(orders, model.seed))
+        return None
+
+
+def _lead(options: dict[str, Any], shards: Shards, *, resume: bool, overwrite: bool) -> tuple[Path, dict[str, Any]]:
     out, options = Path(options["out"]) if "out" in options else None, combined(options)
     if resume and (overwrite or out is None):
         raise InputError("--resume needs --out FOLDER, and cannot go with --overwrite.")
@@ -128,13 +144,15 @@ def run_job(options: dict[str, Any], *, resume: bool, overwrite: bool) -> tuple[
     if out and resume:
         earlier = _resumed(options, out)
         if earlier is None:
+            from_leader(shards, dict)
             return out, read_json(out, "metrics.json")
         options = earlier
     check_destination(out or RUNS, overwrite or resume or out is None)
     if "table" not in options:
         data = data_folder(options.get("data"))
         options = {"task": "digits-add"} | options | ({"data": str(data.absolute())} if data else {})
-    model = _model(options)
+    model = _model(options, shards)
+    from_leader(shards, lambda: options)
     task = _load(options, model.seed)
     for note in task.notes:
         print(note, file=sys.stderr)

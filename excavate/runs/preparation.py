@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from excavate_cem import CEM, Schedule, fit_cem, latent_size, place
 
 from ..data.inputs import Classes, held_out_count, read_states, unpack
+from ..data.streamed import Streamed
 from ..encoders.base import Encoder
 from ..encoders.pretrained import Pretrained
 from ..errors import InputError
@@ -32,9 +33,23 @@ class Labelled:
 
 
 def labelled_rows(
-    encoder: Encoder, rows: Any, y: Tensor, concepts: Tensor, classes: Classes, validation: Any, held_out: Any
+    encoder: Encoder,
+    rows: Any,
+    y: Tensor,
+    concepts: Tensor,
+    classes: Classes,
+    validation: Any,
+    held_out: Any,
+    sample: Tensor | None,
 ) -> Labelled:
-    """Hold out the ``validation`` rows, or those marked ``held_out``, or else a random tenth to fifth."""
+    """Hold out the ``validation`` rows, or those marked ``held_out``, or else a random tenth to fifth.
+
+    Of the user's rows, only those of ``sample`` are taken, if there is one.
+    """
+    if sample is not None or isinstance(rows, Streamed):
+        chosen = torch.arange(len(rows)) if sample is None else sample
+        held_out = None if held_out is None else read_states(held_out, "held_out", len(rows), 1)[chosen]
+        rows, y, concepts = rows[chosen], y[chosen], concepts[chosen]
     N, concepts = len(rows), concepts.to(y.device)
     if N < _FEWEST_ROWS:
         raise InputError(f"X has {N} rows. Training needs at least {_FEWEST_ROWS}, and discovery some hundreds.")
@@ -50,6 +65,7 @@ def labelled_rows(
         raise InputError("validation must be (X, y), (X, y, concepts) or a Dataset of those, and replaces held_out.")
     more_x, more_y, more_concepts = unpack(*parts)
     more = encoder.read(more_x, "validation X")
+    more = more[torch.arange(len(more))] if isinstance(more, Streamed) else more
     more_y = classes.encode(more_y, len(more))
     if (more_y < 0).any():
         raise InputError("The validation rows have a class that y does not. Move those rows to the training set.")
@@ -61,9 +77,11 @@ def labelled_rows(
 
 def training_data(encoder: Encoder, given: Labelled, journal: Journal) -> TrainingData:
     if encoder.slow:
-        x = journal.stage("Computing features", lambda report: ({"x": encoder.encode(given.rows, report)}, None))[0][
-            "x"
-        ]
+
+        def encode(report: Report) -> Outcome:
+            return {"x": journal.shards.gathered(encoder.encode(journal.shards.own(given.rows), report))}, None
+
+        x = journal.stage("Computing features", encode, together=True)[0]["x"]
     else:
         x = encoder.encode(given.rows)
     y, concepts, held_out = (each.to(journal.device) for each in (given.y, given.concepts, given.held_out))
@@ -102,13 +120,14 @@ def fine_tune(encoder: Pretrained, given: Labelled, epochs: int, journal: Journa
             numbers,
             given.y,
             fill_slots(given.concepts, model),
-            Schedule(epochs, 32, _HEAD_RATE, weight_decay=0.01, one_cycle=True),
+            Schedule(epochs, max(32, 8 * journal.shards.size), _HEAD_RATE, weight_decay=0.01, one_cycle=True),
             concept_weight=slots / 2,
             rows=(~given.held_out).nonzero()[:, 0],
             compile=False,
+            together=journal.shards.size > 1,
             on_progress=report,
         )
         return encoder.net.state_dict(), None
 
-    encoder.tuned = dict(journal.stage("Fine-tuning the pretrained network", run)[0])
+    encoder.tuned = dict(journal.stage("Fine-tuning the pretrained network", run, together=True)[0])
     encoder.net.load_state_dict(encoder.tuned)

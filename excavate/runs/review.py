@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
 from excavate_cem import Schedule, build_backbone, fit_cem
 
@@ -88,6 +89,13 @@ def _names(fitted: Fitted, groups: list[list[int]], rename: Mapping[str, str]) -
     return names
 
 
+def _merged(states: Tensor, groups: list[list[int]]) -> Tensor:
+    """On where any member is on, and unsure only where all are."""
+    known = states.nan_to_num(-1)
+    merged = torch.cat([known[:, :0], *(known[:, group].amax(1, keepdim=True) for group in groups)], 1)
+    return merged.where(merged >= 0, torch.nan)
+
+
 def reviewed(fitted: Fitted, rename: Mapping[str, str], merge: Sequence[Sequence[str]], drop: Sequence[str]) -> Fitted:
     """A changed copy, not yet evaluated. Random choices come from torch's global generator."""
     groups = _groups(fitted, rename, merge, drop)
@@ -95,10 +103,7 @@ def reviewed(fitted: Fitted, rename: Mapping[str, str], merge: Sequence[Sequence
     new_name = {
         fitted.concepts[column].name: name for name, group in zip(names, groups, strict=True) for column in group
     }
-    # On where any member is on, and unsure only where all are.
-    known = fitted.train.states.nan_to_num(-1)
-    states = torch.cat([known[:, :0], *(known[:, group].amax(1, keepdim=True) for group in groups)], 1)
-    states = states.where(states >= 0, torch.nan)
+    states, P = _merged(fitted.train.states, groups), fitted.n_provided
 
     def origin(concept: Concept, name: str) -> tuple[str | None, bool | None]:
         while concept.parent is not None and new_name.get(concept.parent, name) == name:
@@ -132,6 +137,9 @@ def reviewed(fitted: Fitted, rename: Mapping[str, str], merge: Sequence[Sequence
         "why_none": "A review dropped them all.",
     }
     result = replace(fitted, concepts=concepts, train=Rows(fitted.train.latent, fitted.train.y, states), record=record)
+    if fitted.whole:
+        found = [[column - P for column in group] for group in groups[P:]]
+        result.whole = replace(fitted.whole, labels=_merged(fitted.whole.labels, found))
     if merge or drop:
         _refit(result, [group[0] for group in groups])
     return result

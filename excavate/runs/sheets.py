@@ -146,7 +146,7 @@ def labelled_table(fitted: Fitted, path: Path | None) -> pd.DataFrame:
     if source is None:
         if path is not None:
             raise InputError("This run was not made from a table. Leave out --table to get its training rows' labels.")
-        return pd.DataFrame(fitted.labels.numpy(), columns=names).astype("Int8").reset_index(names="training row")
+        return pd.DataFrame(fitted.all_labels.numpy(), columns=names).astype("Int8").reset_index(names="training row")
     table = read_table(
         path or Path(source["table"]), [source["label"]], sheet=source["sheet"], encoding=source["encoding"]
     )
@@ -155,7 +155,7 @@ def labelled_table(fitted: Fitted, path: Path | None) -> pd.DataFrame:
     assert fitted.test is not None
     index, parts = table.cells.index, np.array(list(source["parts"]), int)
     labels = np.full((len(index), len(names)), np.nan)
-    labels[np.isin(parts, (Part.TRAIN, Part.HELD_OUT))] = fitted.labels.numpy()
+    labels[np.isin(parts, (Part.TRAIN, Part.HELD_OUT))] = fitted.all_labels.numpy()
     for part, latent in ((Part.VALIDATION, fitted.validation_latent), (Part.TEST, fitted.test.rows.latent)):
         if len(latent):
             labels[parts == part] = (fitted.run(latent).concept_logits[:, fitted.n_provided :] >= 0).numpy()

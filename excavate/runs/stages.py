@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 import torch
 from torch import Tensor
 
-from excavate_cem import CEM, CEMOutput, run_cem
+from excavate_cem import CEM, CEMOutput
 
 from ..discovery import paper
 from ..discovery.evidence import Evidence
@@ -37,7 +37,7 @@ def _first_model(training: Training) -> tuple[CEM, CEMOutput]:
     model, error = training.new_model(data.concepts.shape[1]), 1.0
     for cycle in range(1 if training.settings.epochs else _MOST_CYCLES):
         training.fit(model, data.concepts, "Training further" if cycle else "Training on the provided concepts")
-        output = run_cem(model, data.x)
+        output = training.embed(model)
         before, error = error, float((output.task_logits.argmax(1) != data.y)[data.held_out].float().mean())
         if error < 1 - _GOOD_ACCURACY or (cycle and error > 0.85 * before):
             break
@@ -59,7 +59,7 @@ def excavate_by_splitting(
     training: Training, settings: SplitSettings, limit: int | None, initial: CEM | None
 ) -> Excavation:
     data = training.data
-    model, output = _first_model(training) if initial is None else (initial, run_cem(initial, data.x))
+    model, output = _first_model(training) if initial is None else (initial, training.embed(initial))
     result, jitter = Excavation(model, model, data.concepts), training.bears_jitter(model)
     if initial is not None and data.concepts.shape[1]:
         # A concept with no labels at all would be forgotten in retraining, so the model's own view stands in.
@@ -74,7 +74,7 @@ def excavate_by_splitting(
         if level:
             model = training.new_model(result.labels.shape[1], start=model)
             training.fit(model, result.labels, "Retraining, to look deeper", jitter=jitter)
-            output = run_cem(model, data.x)
+            output = training.embed(model)
         C = result.labels.shape[1]
         states = result.labels.where(~result.labels.isnan(), output.concept_logits[:, :C].sigmoid())
         found = _discover(
@@ -105,23 +105,23 @@ def excavate_as_published(
     training: Training, settings: PaperSettings, limit: int | None, initial: CEM | None
 ) -> Excavation:
     """Figure 4, repeated until the limit is reached or no set gives a new concept."""
-    data = training.data
+    data, shards = training.data, training.journal.shards
     if initial is None:
         initial = training.new_model(data.concepts.shape[1])
         training.fit(initial, data.concepts, "Training on the provided concepts")
     result, rejected = Excavation(initial, initial, data.concepts), 0
     rows = (~data.held_out).nonzero()[:, 0]
-    output = run_cem(initial, data.x)
+    output = training.embed(initial)
     while len(result.origins) < (_PAPER_LIMIT if limit is None else limit):
         probabilities = output.concept_logits[rows].sigmoid()
-        for proposal in paper.proposals(output.embeddings[rows], probabilities, result.labels[rows], settings):
+        for proposal in paper.proposals(output.embeddings[rows], probabilities, result.labels[rows], settings, shards):
             if proposal is not None:
                 column = torch.full_like(data.concepts[:, 0], torch.nan).index_copy_(0, rows, proposal[0])
                 labels = torch.cat([result.labels, column[:, None]], 1)
                 model = training.new_model(labels.shape[1])
                 training.fit(model, labels, f"Retraining with new concept {len(result.origins) + 1}")
-                output = run_cem(model, data.x)
-                if paper.is_new(output.concept_logits[rows].sigmoid(), settings):
+                output = training.embed(model)
+                if paper.is_new(output.concept_logits[rows].sigmoid(), settings, shards):
                     result.final, result.labels = model, labels
                     result.origins.append(proposal[1])
                     result.steps.append(model)

@@ -17,7 +17,7 @@ from ..encoders.choice import named_backbone, restore_encoder
 from ..errors import InputError
 from ..evaluation.bank import Bank
 from .files import as_json, as_safetensors
-from .fitted import Concept, Fitted, Rows, Test, View
+from .fitted import Concept, Fitted, Rows, Test, View, Whole
 from .folder import DESCRIPTION, SETTINGS, damaged, read_checked, read_description, read_json, write_folder
 from .options import as_toml
 
@@ -36,7 +36,7 @@ def _from(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 def write_run(folder: Path, fitted: Fitted, metrics: dict[str, Any], report: str, *, overwrite: bool) -> None:
     models, test, record = {part: getattr(fitted, part) for part in _MODELS}, fitted.test, fitted.record
     description = {
-        "format_version": 1,
+        "format_version": 2 if fitted.whole else 1,
         "record": record,
         "classes": fitted.classes.describe(),
         "encoder": {"kind": type(fitted.encoder).__name__, "arguments": fitted.encoder.describe()},
@@ -55,7 +55,8 @@ def write_run(folder: Path, fitted: Fitted, metrics: dict[str, Any], report: str
     weights = _under("encoder", fitted.encoder.weights())
     for part, model in models.items():
         weights |= _under(part, model.state_dict())
-    rows = {"labels": fitted.labels, "validation.latent": fitted.validation_latent}
+    rows = {"labels": fitted.all_labels, "validation.latent": fitted.validation_latent}
+    rows |= {"train.sample": fitted.whole.sample} if fitted.whole else {}
     rows |= _under("train", vars(fitted.train) | {"states": fitted.train.states[:, : fitted.n_provided]})
     for number, view in enumerate(fitted.views):
         rows |= _under(f"view.{number}", vars(view))
@@ -88,7 +89,8 @@ def read_run(folder: Path, backbone: nn.Module | None, device: torch.device, *, 
             for part in _MODELS
         )
         train = _from("train", rows)
-        train["states"] = torch.cat([train["states"], rows["labels"]], 1)
+        whole = Whole(train.pop("sample"), rows["labels"]) if "sample" in train else None
+        train["states"] = torch.cat([train["states"], rows["labels"][whole.sample if whole else slice(None)]], 1)
         fitted = Fitted(
             initial,
             final,
@@ -102,6 +104,7 @@ def read_run(folder: Path, backbone: nn.Module | None, device: torch.device, *, 
             {int(row): exhibit for row, exhibit in description["exhibits"].items()},
             description["record"],
             {int(row): exhibit for row, exhibit in description["explained"].items()},
+            whole=whole,
         )
         if test := description["test"]:
             bank = None if test["bank"] is None else Bank(test["bank"], rows["bank.test"], rows.get("bank.train"))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from excavate_cem import CEM, ConceptModel, Schedule, fit_cem, latent_size, run_cem
+from excavate_cem import CEM, CEMOutput, ConceptModel, Schedule, fit_cem, latent_size, run_cem
 
 from ..discovery.settings import require
 from ..encoders.choice import named_backbone
@@ -131,15 +131,21 @@ class Training:
                 rows=rows,
                 validation_rows=None if final else data.held_out.nonzero()[:, 0],
                 compile=self.compile,
+                together=self.journal.shards.size > 1,
                 on_progress=report,
             )
             return model.state_dict(), None
 
-        model.eval().load_state_dict(self.journal.stage(title, run)[0])
+        model.eval().load_state_dict(self.journal.stage(title, run, together=True)[0])
+
+    def embed(self, model: ConceptModel, x: Tensor | None = None) -> CEMOutput:
+        """The model's outputs on ``x``, by default all rows. Each process runs its own share of them."""
+        shards = self.journal.shards
+        return CEMOutput(*map(shards.gathered, run_cem(model, shards.own(self.data.x if x is None else x))))
 
     def _schedule(self, model: ConceptModel, rows: int, final: bool) -> Schedule:
         settings = self.settings
-        batch_size = min(512, max(64, rows // 256))
+        batch_size = max(64, 32 * self.journal.shards.size, min(512, rows // 256))
         epochs = min(_MOST_EPOCHS, max(2, round(_STEPS * batch_size / rows)))
         if final:
             epochs, batch_size = 2 * epochs, batch_size * 3 // 2
@@ -147,7 +153,7 @@ class Training:
         rate = 1e-2 if getattr(model.backbone, "builtin_name", None) in ("mlp", "cnn") else 2e-3
         return Schedule(
             settings.epochs or epochs,
-            settings.batch_size or batch_size,
+            max(settings.batch_size or batch_size, 4 * self.journal.shards.size),
             settings.learning_rate or rate,
             settings.weight_decay,
             settings.one_cycle,
@@ -161,7 +167,7 @@ class Training:
             return False
         sample = x[:: max(1, len(x) // 500)]
         true, *shifted = (
-            run_cem(model, each).task_logits.argmax(1) for each in (sample, sample.roll(1, 2), sample.roll(1, 3))
+            self.embed(model, each).task_logits.argmax(1) for each in (sample, sample.roll(1, 2), sample.roll(1, 3))
         )
         return all((each == true).float().mean() > 0.85 for each in shifted)
 

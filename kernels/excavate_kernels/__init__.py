@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 from .agreement import agreement_matrix
 from .backends import BackendError, backend_status, forced_backend, select_backend, use_backend, working_device
 from .ranking import rank_by_distance
+from .shards import sharded_rows
 from .silhouette import silhouette_samples, silhouette_score
 from .sweep import Sweep, kmeans_sweep
 
@@ -21,6 +22,7 @@ __all__ = [
     "kmeans_sweep",
     "rank_by_distance",
     "select_backend",
+    "sharded_rows",
     "silhouette_samples",
     "silhouette_score",
     "use_backend",

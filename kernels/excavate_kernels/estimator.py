@@ -18,6 +18,7 @@ from .backends import entry_point, select_backend
 from .backends.reference import Backend
 from .kmeans import fit_kmeans, plus_plus_seeds, total_variance
 from .points import PointSets
+from .shards import current_shards, refuse_sharding
 
 _SCALARS = (int, float, str, bool, type(None))
 _restarts_for: dict[tuple[Any, ...] | None, int] = {}  # parameters that have passed the checks
@@ -34,14 +35,16 @@ class KMeans(cluster.KMeans):
     @entry_point
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> "KMeans":
         if issparse(X) or callable(self.init) or self.verbose:
+            refuse_sharding("sparse input, a callable init or verbose")
             super().fit(X, y, sample_weight=sample_weight)
             return self
         x = self._read(X, reset=True)
-        self._check_parameters(len(x))
+        shards = current_shards()
+        self._check_parameters(shards.count(len(x)))
         points = PointSets.of([x], _read_weights(sample_weight, x))
         backend = select_backend(x.device, x.dtype, single=True)
         tolerance = self.tol * total_variance(backend, points) / x.shape[1]
-        starts = self._starts(backend, points)
+        starts = self._starts(backend, points.for_seeding())
         k = torch.full(starts.shape[:2], self.n_clusters, dtype=torch.int32, device=x.device)
         fits = fit_kmeans(
             backend, points, starts, k, restarts=self._n_init, max_iter=self.max_iter, tolerance=tolerance
@@ -53,7 +56,7 @@ class KMeans(cluster.KMeans):
         self.n_iter_ = int(fits.iterations)
         self._n_features_out = self.n_clusters
         self._n_threads = torch.get_num_threads()  # scikit-learn's methods read this for sparse input
-        found = int(fits.labels.flatten().bincount().count_nonzero())
+        found = int(shards.total(fits.labels.flatten().bincount(minlength=self.n_clusters)).count_nonzero())
         if found < self.n_clusters:
             warnings.warn(
                 f"Number of distinct clusters ({found}) found smaller than n_clusters ({self.n_clusters}). "
@@ -75,7 +78,7 @@ class KMeans(cluster.KMeans):
             return float(super().score(X, y, sample_weight=sample_weight))
         distances = self._nearest(X)[1]
         weights = _read_weights(sample_weight, distances)
-        return -float((distances if weights is None else distances * weights[0]).sum())
+        return -float(current_shards().total((distances if weights is None else distances * weights[0]).sum()))
 
     @entry_point
     def transform(self, X: Any) -> Any:

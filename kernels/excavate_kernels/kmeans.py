@@ -13,6 +13,7 @@ from torch import Tensor
 from .arrays import require_finite, widest_float
 from .backends.reference import Backend, WholeFits, contributions, draw_rows, move_to_means
 from .points import PointSets
+from .shards import current_shards
 
 
 @dataclass(frozen=True)
@@ -28,8 +29,10 @@ def total_variance(backend: Backend, points: PointSets, name: str = "X") -> Tens
     S, _, D = points.x.shape
     totals = backend.squared_distances(points, points.x.new_zeros(S, 1, D))[:, 0]
     totals = (totals if S == 1 else totals * points.present).sum(-1)
+    shards = current_shards()
+    totals = shards.total(totals)
     require_finite(totals, points.x, name)
-    return totals / points.sizes
+    return totals / shards.total(points.sizes)
 
 
 def plus_plus_seeds(
@@ -68,6 +71,8 @@ def fit_kmeans(
         k: Centres in each problem, int32 ``[S, R]``.
         tolerance: A problem stops once its centres' squared shift is no more than this, ``[S]``.
     """
+    shards = current_shards()
+    starts = shards.of_first(starts)
     if isinstance(backend, WholeFits):
         iterations = _fit_one_by_one(backend, points, starts, k, max_iter, tolerance)
     else:
@@ -75,7 +80,7 @@ def fit_kmeans(
     labels, distances = backend.nearest(points, starts, k)
     if points.weights is not None:
         distances *= points.weights[:, None]
-    inertia = distances.sum(-1)
+    inertia = shards.total(distances.sum(-1))
 
     # The first restart within rounding of the best wins, so noise never decides how clusters are numbered.
     S, R = k.shape
@@ -107,6 +112,7 @@ def _iterate(
 
 def _refill_empty_clusters(points: PointSets, centres: Tensor, k: Tensor, labels: Tensor, sums: Tensor) -> Tensor:
     """Give each empty cluster one of the rows farthest from their centres. Returns the shifts."""
+    shards = current_shards()
     for s, r in k.nonzero().tolist():
         size = int(points.sizes[s])
         x, weights = points.centred[s, :size], points.row_weights[s, :size]
@@ -116,11 +122,14 @@ def _refill_empty_clusters(points: PointSets, centres: Tensor, k: Tensor, labels
         apart = (distances > 4 * torch.finfo(x.dtype).eps * x.square().sum(1)) & (weights > 0)
         empty = (sums[s, r, : int(k[s, r]), -1] == 0).nonzero()[:, 0]
         count = min(len(empty), int(apart.sum()))
-        rows, empty = (distances * apart).argsort(descending=True, stable=True)[:count], empty[:count]
-        moved = contributions(x[rows].to(sums.dtype), weights[rows])
-        sums[s, r].index_add_(0, own[rows], moved, alpha=-1)
-        sums[s, r, empty] = moved
-        labels[s, r, rows] = empty.int()
+        rows = (distances * apart).argsort(descending=True, stable=True)[:count]
+        offered = distances[rows], own[rows], contributions(x[rows].to(sums.dtype), weights[rows])
+        far, homes, moved = map(shards.gathered, offered)
+        farthest = far.argsort(descending=True, stable=True)[: len(empty)]
+        sums[s, r].index_add_(0, homes[farthest], moved[farthest], alpha=-1)
+        sums[s, r, empty[: len(farthest)]] = moved[farthest]
+        if shards.size == 1:  # sharded sums are made afresh from each process's own, at the next step
+            labels[s, r, rows] = empty[:count].int()
     shifts = move_to_means(centres, k, sums)[0]
     # As in scikit-learn, a cluster that stays empty joins the heaviest, so that no centre is far from all rows.
     heaviest = centres.take_along_dim(sums[..., -2].argmax(-1)[..., None, None], 2)

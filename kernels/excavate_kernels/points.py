@@ -10,6 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .shards import current_shards
+
+_SEEDING_ROWS = 100_000
+
 
 @dataclass(frozen=True)
 class PointSets:
@@ -27,7 +31,10 @@ class PointSets:
     def of(cls, sets: Sequence[Tensor], weights: Tensor | None = None) -> PointSets:
         """Batch matrices of one dtype and device, each with its mean as origin. One is not copied."""
         if len(sets) == 1:
-            return cls.about(sets[0], _column_means(sets[0][None]), weights)
+            origin, shards = _column_means(sets[0][None]), current_shards()
+            if shards.size > 1:
+                origin = shards.total(origin * (len(sets[0]) / shards.count(len(sets[0]))))
+            return cls.about(sets[0], origin, weights)
         x = sets[0].new_zeros(len(sets), max(map(len, sets)), max(s.shape[1] for s in sets))
         for padded, rows in zip(x, sets, strict=True):
             padded[: len(rows), : rows.shape[1]] = rows
@@ -38,6 +45,16 @@ class PointSets:
     def about(cls, x: Tensor, origin: Tensor, weights: Tensor | None = None) -> PointSets:
         """One set, with an origin ``[1, D]`` of the caller's choice."""
         return cls(x[None], torch.full((1,), x.shape[0], device=x.device), origin, weights)
+
+    def for_seeding(self) -> PointSets:
+        """Itself or, if its rows are sharded, a sample of every process's. Few enough rows are all taken."""
+        shards = current_shards()
+        if shards.size == 1:
+            return self
+        rows = torch.rand(self.x.shape[1], generator=torch.Generator().manual_seed(shards.rank))
+        rows = rows < _SEEDING_ROWS / shards.count(len(rows))
+        weights = None if self.weights is None else shards.gathered(self.weights[0, rows])[None]
+        return PointSets.about(shards.gathered(self.x[0, rows]), self.origin, weights)
 
     @cached_property
     def present(self) -> Tensor:

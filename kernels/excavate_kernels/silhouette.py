@@ -11,6 +11,7 @@ from .backends import entry_point, select_backend
 from .backends.reference import Backend, WholeFits
 from .kmeans import total_variance
 from .points import PointSets
+from .shards import current_shards, refuse_sharding
 
 _MOST_SUMS = 1 << 29  # rows × clusters, which is 2 GB in float32
 
@@ -24,7 +25,7 @@ def batched_silhouettes(backend: Backend, points: PointSets, labels: Tensor, K: 
         return _one_by_one(backend, points, labels)
     own = labels.long()
     present = points.present[:, None].expand_as(own).to(points.x.dtype)
-    counts = present.new_zeros(*own.shape[:2], K).scatter_add_(2, own, present)
+    counts = current_shards().total(present.new_zeros(*own.shape[:2], K).scatter_add_(2, own, present))
     means = backend.distance_sums(points, labels, K).div_(counts[..., None])
     size = counts.gather(2, own)
     within = means.gather(2, own[:, :, None])[:, :, 0] * size / (size - 1)
@@ -57,6 +58,7 @@ def _on_host(array: Any) -> Any:
 def _scikit_learn_samples(X: Any, labels: Any, metric: Any, options: dict[str, Any]) -> Tensor:
     from sklearn.metrics import silhouette_samples
 
+    refuse_sharding("sparse input, another metric or this many clusters")
     return torch.from_numpy(silhouette_samples(_on_host(X), _on_host(labels), metric=metric, **options))
 
 
@@ -68,6 +70,7 @@ def _number_clusters(labels: Any, rows: int) -> Tensor:
     if ((values != values) | (values == np.inf) | (values == -np.inf)).any():
         raise ValueError("labels contains NaN or infinity. Drop those rows, or give them a cluster.")
     if isinstance(values, np.ndarray) and values.dtype.kind != "i":
+        refuse_sharding("labels that are not signed integers")
         values = np.unique(values, return_inverse=True)[1]
     return as_tensor(values, "labels").flatten()
 
@@ -83,12 +86,15 @@ def _samples(x: Tensor, labels: Any, sample: Tensor | None = None) -> Tensor:
     # In cluster order, each tile of rows adds to only a few clusters' sums.
     ordered, order = codes.sort(stable=True)
     clusters, ordered = ordered.unique_consecutive(return_inverse=True)
-    N, K = len(x), len(clusters)
+    if (shards := current_shards()).size > 1:
+        own, clusters = clusters, shards.gathered(clusters).unique()
+        ordered = torch.searchsorted(clusters, own)[ordered]
+    N, K = shards.count(len(x)), len(clusters)
     if not 1 < K < N:
         raise ValueError(
             f"Number of labels is {K}. Valid values are 2 to n_samples - 1 (inclusive), and n_samples is {N}."
         )
-    if N * K > _MOST_SUMS:
+    if len(x) * K > _MOST_SUMS:
         return _scikit_learn_samples(x, codes, "euclidean", {}).to(x.device)
     points = PointSets.about(x.index_select(0, order), whole.origin)
     values = batched_silhouettes(backend, points, ordered.int()[None, None], K)
@@ -125,11 +131,14 @@ def silhouette_score(
     if not _is_ours(X, metric, kwds):
         from sklearn.metrics import silhouette_score
 
+        refuse_sharding("sparse input or another metric")
         options = {"metric": metric, "sample_size": sample_size, "random_state": random_state}
         return float(silhouette_score(_on_host(X), _on_host(labels), **options, **kwds))
     x, sample = as_matrix(X, "X"), None
     if sample_size is not None:
         from sklearn.utils import check_random_state
 
+        refuse_sharding("sample_size")
         sample = torch.from_numpy(check_random_state(random_state).permutation(len(x))[:sample_size])
-    return float(_samples(x, labels, sample).mean())
+    values, shards = _samples(x, labels, sample), current_shards()
+    return float(shards.total(values.mean() * (len(values) / shards.count(len(values)))))

@@ -11,6 +11,7 @@ from .arrays import as_matrix, like
 from .backends import entry_point, select_backend
 from .kmeans import fit_kmeans, plus_plus_seeds, total_variance
 from .points import PointSets
+from .shards import current_shards
 from .silhouette import batched_silhouettes
 
 _MOST_VALUES = 1 << 24  # rows × problems in one batch
@@ -51,7 +52,8 @@ def kmeans_sweep(
         return []
     first = as_matrix(sets[0], "sets[0]")
     matrices = [as_matrix(rows, f"sets[{i}]", first.dtype, first.device) for i, rows in enumerate(sets)]
-    smallest = min(map(len, matrices))
+    shards = current_shards()
+    smallest = min(shards.count(len(matrix)) for matrix in matrices)
     if len(ks) == 0 or min(ks) < 1 or max(ks) > smallest:
         raise ValueError(f"Each k must be from 1 to the size of the smallest set ({smallest}), got {list(ks)}.")
     if n_init < 1 or max_iter < 1 or tol < 0 or (silhouette_rows or 0) < 0:
@@ -62,18 +64,24 @@ def kmeans_sweep(
     K = max(ks)
     k = torch.tensor(list(ks), dtype=torch.int32, device=first.device).repeat_interleave(n_init)
     results: dict[int, Sweep] = {}
-    for batch in _batches(matrices, len(ks) * max(n_init, K)):
+    batches = _batches(matrices, len(ks) * max(n_init, K)) if shards.size == 1 else [[i] for i in range(len(sets))]
+    for batch in batches:
         points = PointSets.of([matrices[i] for i in batch])
         D = points.x.shape[2]
         tolerance = tol * total_variance(backend, points, "A set") / D
-        starts = plus_plus_seeds(backend, points, K, n_init, random).repeat(1, len(ks), 1, 1)
+        starts = plus_plus_seeds(backend, points.for_seeding(), K, n_init, random).repeat(1, len(ks), 1, 1)
         fits = fit_kmeans(
             backend, points, starts, k.repeat(len(batch), 1), restarts=n_init, max_iter=max_iter, tolerance=tolerance
         )
         scores = None
         if silhouette_rows != 0:
-            sample, labels = _sample(points, fits.labels, silhouette_rows, random)
-            scores = batched_silhouettes(backend, sample, labels, K).sum(-1) / sample.sizes[:, None]
+            sample, labels = _sample(
+                points, fits.labels, silhouette_rows and -(-silhouette_rows // shards.size), random
+            )
+            scores = (
+                shards.total(batched_silhouettes(backend, sample, labels, K).sum(-1))
+                / shards.total(sample.sizes)[:, None]
+            )
         for s, i in enumerate(batch):
             results[i] = Sweep(
                 like(fits.centres[s], sets[i]),

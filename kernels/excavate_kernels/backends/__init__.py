@@ -15,8 +15,10 @@ from typing import ParamSpec, TypeVar
 
 import torch
 
+from ..shards import current_shards
 from . import native
 from .reference import Backend
+from .sharded import ShardedBackend
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -120,7 +122,8 @@ def select_backend(device: torch.device, dtype: torch.dtype = torch.float32, *, 
             name = "torch"
     if name in ("triton", "cuml") and dtype != torch.float32:
         name = "torch"  # the Triton kernels are float32 only
-    return _load(name)
+    shards = current_shards()
+    return _load(name) if shards.size == 1 else ShardedBackend(_load("triton" if name == "cuml" else name), shards)
 
 
 @cache

@@ -15,7 +15,7 @@ from ..points import PointSets
 _BLOCK_VALUES = 1 << 23  # the largest temporary, which keeps memory linear in N
 
 
-def _row_blocks(rows: int, values_per_row: int) -> Iterator[slice]:
+def row_blocks(rows: int, values_per_row: int) -> Iterator[slice]:
     step = max(1, _BLOCK_VALUES // values_per_row)
     return (slice(start, start + step) for start in range(0, rows, step))
 
@@ -57,7 +57,7 @@ class Backend:
         unused |= (_distances(centres, centres) == 0).tril(-1).any(-1)
         offsets = (centres.square().sum(-1) / 2).masked_fill(unused, torch.inf).view(S, 1, R * K)
         labels, distances = [], []
-        for rows in _row_blocks(points.x.shape[1], S * R * max(K, D)):
+        for rows in row_blocks(points.x.shape[1], S * R * max(K, D)):
             x = points.centred[:, rows]
             scores = torch.baddbmm(offsets, x, centres.view(S, R * K, D).mT, alpha=-1)
             label = scores.view(S, -1, R, K).min(-1).indices.mT
@@ -90,7 +90,7 @@ class Backend:
         S, R, K, width = sums.shape
         clusters = torch.arange(K, device=k.device)[:, None]
         totals = torch.zeros_like(sums)
-        for rows in _row_blocks(labels.shape[2], S * max(R * K, width)):
+        for rows in row_blocks(labels.shape[2], S * max(R * K, width)):
             members = (labels[:, :, None, rows] == clusters).flatten(1, 2).to(sums.dtype)
             added = contributions(points.centred[:, rows].to(sums.dtype), points.row_weights[:, rows])
             totals += (members @ added).view_as(sums)
@@ -101,7 +101,7 @@ class Backend:
         """From centres ``[S, K, D]`` to every row, ``[S, K, N]``."""
         S, N, _ = points.x.shape
         out = centres.new_empty(S, centres.shape[1], N)
-        for rows in _row_blocks(N, centres.numel()):
+        for rows in row_blocks(N, centres.numel()):
             out[..., rows] = (centres[:, :, None] - points.centred[:, None, rows]).square().sum(-1)
         return out
 
@@ -143,7 +143,7 @@ class Backend:
         members = (labels[:, :, None] == clusters) & points.present[:, None, None]
         members = members.flatten(1, 2).to(points.x.dtype)
         sums = torch.empty_like(members)
-        for rows in _row_blocks(N, S * N):
+        for rows in row_blocks(N, S * N):
             sums[..., rows] = members @ _distances(points.x, points.x[:, rows])
         return sums.view(S, R, K, N)
 
@@ -164,7 +164,7 @@ class Backend:
 
     def count_pairs(self, a: Tensor, b: Tensor, N: int) -> Tensor:
         """How many of ``N`` rows are marked in both of each pair of packed columns, int64."""
-        blocks = _row_blocks(N, a.shape[1] + b.shape[1])  # each count is below 2^24, so exact in float32
+        blocks = row_blocks(N, a.shape[1] + b.shape[1])  # each count is below 2^24, so exact in float32
         counts = torch.zeros(a.shape[1], b.shape[1], dtype=torch.int64, device=a.device)
         for rows in blocks:
             counts += (a[rows].T.float() @ b[rows].float()).long()
