@@ -10,7 +10,7 @@ from .model import intervene
 
 SHORTEST = 3  # words in an excerpt, unless the text has fewer
 _ABSENT = -1e4
-_RATES = (0.1, 0.25)  # the shares of texts between which a concept may be present at no cost
+_RATES = (0.1, 0.35)  # the shares of texts between which a concept may be present at no cost
 
 
 class EDUCEOutput(NamedTuple):
@@ -28,7 +28,7 @@ class EDUCE(nn.Module):
 
     centre: Tensor
 
-    def __init__(self, width: int, n_concepts: int, n_classes: int, *, longest: int = 6, hidden: int = 128) -> None:
+    def __init__(self, width: int, n_concepts: int, n_classes: int, *, longest: int = 4, hidden: int = 128) -> None:
         super().__init__()
         if min(width, n_concepts, n_classes, hidden) < 1 or longest < SHORTEST:
             raise ValueError(f"EDUCE needs sizes of at least 1, and excerpts of at least {SHORTEST} words.")

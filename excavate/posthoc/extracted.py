@@ -1,5 +1,6 @@
 """The concepts that ACE found, and the paper's ways to evaluate them."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -53,11 +54,11 @@ class ACEResult:
         """Its units, as inputs of the model."""
         return [self.cutter.kind.alone(*self.cut.unit(number)) for number in concept.members]
 
-    def evaluate(self, examples: Any, *, most: int = 5) -> dict[str, Any]:
+    def evaluate(self, examples: Any, *, counts: Sequence[int] = range(6)) -> dict[str, Any]:
         """On other examples of the class: the share of right predictions that stay right.
 
         Returns:
-            Under ``sufficient`` (SSC) with only 0 to ``most`` concepts kept, and under ``destroying`` (SDC) with
+            Under ``sufficient`` (SSC) with each of the ``counts`` of concepts kept, and under ``destroying`` (SDC) with
             as many removed, each in the order of ``importance``, its ``reverse`` and at ``random``. For
             images, also the share of random collages of the top concepts that are ``stitched`` into the class.
         """
@@ -73,7 +74,10 @@ class ACEResult:
                 )
             cut = self.cutter.cut(right)
             painted = list(cut.painted(torch.cdist(self.cutter.for_clustering(cut), self.centres).argmin(1).cpu()))
-            ranked, counts = torch.tensor([c.cluster for c in self.concepts]), range(min(most, len(self.concepts)) + 1)
+            ranked, counts = (
+                torch.tensor([c.cluster for c in self.concepts]),
+                [n for n in counts if 0 <= n <= len(self.concepts)] or [len(self.concepts)],
+            )
             orders = {
                 "importance": [(i, ranked) for i in range(len(right))],
                 "random": [
@@ -88,7 +92,12 @@ class ACEResult:
                 masks = ((i, torch.isin(painted[i], order[:count]).any(0) == keep) for i, order in trials)
                 return self._share_right(self.cutter.kind.only(right[i], mask) for i, mask in masks) if trials else 1.0
 
-            self.evaluation = {"examples": len(given), "right": len(right), "stitched": self._stitched()} | {
+            self.evaluation = {
+                "examples": len(given),
+                "right": len(right),
+                "counts": counts,
+                "stitched": self._stitched(),
+            } | {
                 measure: {name: [accuracy(trials, count, keep) for count in counts] for name, trials in orders.items()}
                 for measure, keep in (("sufficient", True), ("destroying", False))
             }

@@ -53,7 +53,9 @@ def render_ace(result: ACEResult, class_name: str) -> str:
         places = {number: kind.exhibit(*result.cut.unit(number)) for number in shown[:4]} if pictures else {}
         cards.append((concept, {number: _patch(result, number) for number in shown}, places))
     curves = {
-        measure: {order: list(enumerate(line)) for order, line in evaluation[measure].items()}
+        measure: {
+            order: list(zip(evaluation["counts"], line, strict=True)) for order, line in evaluation[measure].items()
+        }
         for measure in ("sufficient", "destroying")
         if evaluation
     }

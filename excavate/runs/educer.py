@@ -41,9 +41,9 @@ class EDUCESettings:
     batch_size: int = 64
     learning_rate: float = 5e-3
     weight_decay: float = 0.1
-    concept_weight: float = 0.3
-    sparsity_weight: float = 0.1
-    longest: int = 6  # words in an excerpt
+    concept_weight: float = 0.7
+    sparsity_weight: float = 2.0
+    longest: int = 4  # words in an excerpt
 
     def __post_init__(self) -> None:
         require(

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from excavate_cem import CEM, CEMOutput, ConceptModel, Schedule, fit_cem, latent_size, run_cem
+from excavate_kernels import agreement_matrix
 
 from ..discovery.settings import require
 from ..encoders.choice import named_backbone
@@ -15,6 +16,7 @@ from .journal import Journal, Outcome, Report
 
 _STEPS = 800  # in one short training
 _MOST_EPOCHS = 40
+_FEW_CONCEPTS = 24
 
 
 @dataclass(frozen=True)
@@ -113,6 +115,8 @@ class Training:
         if weight is None:
             # Low at first, so that the model learns the task's own distinctions, which are what we look for.
             weight = model.n_concepts * (1.5 if labels.shape[1] > data.concepts.shape[1] else 0.5)
+            if model.n_concepts > _FEW_CONCEPTS:  # many that say the same would drown the task
+                weight = min(weight, 2 * _distinct_count(labels))
 
         embeds = isinstance(model, CEM)  # RandInt and swapping are not for the baselines
 
@@ -170,6 +174,13 @@ class Training:
             self.embed(model, each).task_logits.argmax(1) for each in (sample, sample.roll(1, 2), sample.roll(1, 3))
         )
         return all((each == true).float().mean() > 0.85 for each in shifted)
+
+
+def _distinct_count(labels: Tensor) -> float:
+    """How many unrelated concepts would be as varied as these: the participation ratio of their correlations."""
+    sample = labels[:: max(1, len(labels) // 10_000)]
+    correlations = agreement_matrix(sample, sample)
+    return max(1.0, float(correlations.trace().square() / correlations.square().sum().clamp(min=1)))
 
 
 def fill_slots(states: Tensor, model: ConceptModel) -> Tensor:
