@@ -1,4 +1,4 @@
-"""ACE's evaluations, and TCAV's false-positive rate, on ResNet-18 and a folder laid out as concepts/, classes/, random/.
+"""ACE's evaluations, and TCAV's false-positive rate, on ResNet-18 and a folder with classes/ and random/.
 
 Usage: python bench/imagenet_concepts.py FOLDER segments|fast|calibration [SEED]
 """

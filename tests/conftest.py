@@ -1,5 +1,7 @@
 import os
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -21,3 +23,18 @@ def data_folder():
 def plain_environment():
     """For child processes, which should see the machine as a user would."""
     return {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs the command line in this process, and gives its status and output."""
+    from excavate.cli import main
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["excavate", *map(str, arguments)])
+        monkeypatch.setattr(sys, "path", list(sys.path))
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return SimpleNamespace(status=ended.value.code, **capsys.readouterr()._asdict())
+
+    return run

@@ -14,9 +14,9 @@ from .layers import Layer, LayerSpec, batch_first, by_position, find_layers
 from .trainer import Schedule, train
 
 Columns = Mapping[LayerSpec, int | Sequence[int]]
-_MEMORY = 50  # examples in each running mean
-_NOISE_GAP = 5  # squared standard errors
-_STRENGTH = 100  # makes a weight of 1 enough to remove a planted mark from a feature map
+_MEMORY = 30  # examples in each running mean
+_NOISE_GAP = 4  # squared standard errors
+_STRENGTH = 200  # makes a weight of 1 enough to remove a planted mark from a feature map
 
 
 class _Encouraging(nn.Module):

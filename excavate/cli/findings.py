@@ -50,8 +50,8 @@ def print_scan(folder: Path, audit: Audit) -> None:
 
 def print_ace(folder: Path, result: ACEResult) -> None:
     lines = [
-        f"Still right with {'only' if measure == 'sufficient' else 'all but'} the top {result.evaluation['counts'][-1]} "
-        f"concepts: {curves['importance'][-1]:.0%}; with as many at random: {curves['random'][-1]:.0%}"
+        f"Still right with {'only' if measure == 'sufficient' else 'all but'} the top "
+        f"{result.evaluation['counts'][-1]} concepts: {curves['importance'][-1]:.0%}; with as many at random: {curves['random'][-1]:.0%}"
         for measure, curves in result.evaluation.items()
         if isinstance(curves, dict)
     ]

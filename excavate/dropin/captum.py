@@ -6,7 +6,6 @@ seeded and stratified, and a saved CAV is used only if the weights, the data and
 
 from __future__ import annotations
 
-import pickle
 from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
@@ -142,7 +141,7 @@ class TCAV(ConceptInterpreter):
         for layer in self.layers:
             try:
                 cav = CAV.load(self.save_path, self.model_id, concepts, layer)
-            except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, OSError):
+            except Exception:  # unpickling raises many kinds
                 cav = None  # damaged, or Captum's own: either way it is trained again
             if (
                 cav is not None

@@ -62,6 +62,19 @@ def _sparsest_basis(vectors: Tensor, means: Tensor) -> Tensor:
     return mixes[0][costs().argmin()].detach() @ basis
 
 
+def _read_by_head(split: Split, count: int) -> Tensor:
+    """A start: the directions to which the logits respond most. The widest ones are often of no use to the head."""
+    with torch.enable_grad():
+        x = split.features[torch.randperm(len(split.y))[: max(count, _SAMPLE // 10 // split.features.shape[1])]]
+        logits = split.head(x.requires_grad_())
+        if not logits.requires_grad:
+            raise InputError("The head must be differentiable, so that concepts can be learnt through it.")
+        slopes = torch.autograd.grad(logits, x, torch.randn_like(logits))[0].flatten(0, 1)
+    # The features themselves fill in where the head reads fewer directions than there are concepts.
+    rows = x.detach().flatten(0, 1)
+    return _principal(torch.cat([slopes / slopes.norm().clamp(min=1e-30), 0.03 * rows / rows.norm()]), count)
+
+
 def _learnt(split: Split, start: Tensor, means: Tensor, weight: float) -> Tensor:
     holder, identity = nn.ParameterList([start.clone()]), torch.eye(len(start), device=start.device)
 
@@ -101,8 +114,9 @@ def discover_concepts(
             raise InputError(f"Expected method among {METHODS} and n_concepts from 1 to {min(x.shape)}.")
         present = x.any(1).nonzero()[:, 0]  # padding is all zeros
         sample = x[present[torch.randperm(len(present))[:_SAMPLE]]]
-        vectors = _centres(sample, n_concepts, seed) if method == "kmeans" else _principal(sample, n_concepts)
-        if method == "completeness":
+        if method != "completeness":
+            vectors = _centres(sample, n_concepts, seed) if method == "kmeans" else _principal(sample, n_concepts)
+        else:
             if clusters is None or isinstance(clusters, int):
                 means = _centres(sample, clusters or max(20, 3 * n_concepts), seed)
             else:
@@ -110,7 +124,7 @@ def discover_concepts(
                 if len(own) != len(x) or len(numbers) < 2:
                     raise InputError(f"clusters must name two or more clusters, for all {len(x)} rows and positions.")
                 means = cluster_means(x, own, len(numbers))
-            vectors = _sparsest_basis(_learnt(split, vectors, means, sparsity_weight), means)
+            vectors = _sparsest_basis(_learnt(split, _read_by_head(split, n_concepts), means, sparsity_weight), means)
         vectors = functional.normalize(vectors, dim=1)
         # A concept is the rare end of its direction.
         along = (sample - sample.mean(0)) @ vectors.T
