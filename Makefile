@@ -7,8 +7,9 @@ STAMP := .venv/installed-dev
 run: $(STAMP)
 	$(BIN)/python -m excavate $(ARGS)
 
+# Two processes of one thread finish sooner than one of two.
 test: $(STAMP)
-	$(BIN)/python -m pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 lint: $(STAMP)
 	$(BIN)/ruff check .
@@ -17,7 +18,7 @@ lint: $(STAMP)
 
 # The OpenBLAS variables would slow the peers down.
 bench: .venv/installed-bench
-	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m pytest bench -o pythonpath=bench --benchmark-quiet $(ARGS)
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m pytest bench -o pythonpath=bench --benchmark-quiet -s $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

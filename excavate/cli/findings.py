@@ -49,11 +49,12 @@ def print_scan(folder: Path, audit: Audit) -> None:
 
 
 def print_ace(folder: Path, result: ACEResult) -> None:
+    scores = result.evaluation
     lines = [
-        f"Still right with {'only' if measure == 'sufficient' else 'all but'} the top "
-        f"{result.evaluation['counts'][-1]} concepts: {curves['importance'][-1]:.0%}; with as many at random: {curves['random'][-1]:.0%}"
-        for measure, curves in result.evaluation.items()
-        if isinstance(curves, dict)
+        f"Still right with {how} the top {scores['counts'][-1]} concepts: {scores[measure]['importance'][-1]:.0%}; "
+        f"with as many at random: {scores[measure]['random'][-1]:.0%}"
+        for measure, how in (("sufficient", "only"), ("destroying", "all but"))
+        if scores
     ]
     print_table(
         ("Concept", "Units", "Within", "Score", "Effect", "Significant"),

@@ -39,7 +39,7 @@ def sparsity(vectors: Tensor, means: Tensor) -> Tensor:
 
 def _principal(sample: Tensor, count: int) -> Tensor:
     """About the origin, since a projection keeps no mean."""
-    return torch.svd_lowrank(sample, min(count + 16, *sample.shape), niter=6)[2][:, :count].T
+    return torch.svd_lowrank(sample, min(count + 10, *sample.shape), niter=3)[2][:, :count].T
 
 
 def _centres(sample: Tensor, count: int, seed: int) -> Tensor:

@@ -18,21 +18,22 @@ def permutation_p(own: Tensor, others: Tensor, smallest: float) -> Tensor:
     """
     values = torch.cat([own, others]).cpu().double()
     values -= values.mean(0)
-    n, N, squares = len(own), len(values), values.square()
+    n, N, all_squares = len(own), len(values), values.square().sum(0)
 
     def studentised(sums: Tensor, sums_of_squares: Tensor) -> Tensor:
         # Welch's t, which stays calibrated where a concept only varies more or less than the others.
         inside = (sums_of_squares - sums**2 / n) / (n * (n - 1))
-        outside = (squares.sum(0) - sums_of_squares - sums**2 / (N - n)) / ((N - n) * (N - n - 1))
+        outside = (all_squares - sums_of_squares - sums**2 / (N - n)) / ((N - n) * (N - n - 1))
         return (sums / n + sums / (N - n)).abs() / (inside + outside).clamp(min=1e-300).sqrt()
 
-    observed = studentised(values[:n].sum(0), squares[:n].sum(0)) * (1 - 1e-9)
+    observed = studentised(values[:n].sum(0), values[:n].square().sum(0)) * (1 - 1e-9)
     as_large, draws, most = torch.zeros_like(observed), 0, min(_MOST_DRAWS, max(_FIRST_DRAWS, 5 / smallest))
     while draws < _FIRST_DRAWS or (draws < most and as_large.min() < _ENOUGH_AS_LARGE):
-        count = max(1, min(_FIRST_DRAWS, 4_000_000 // N))
-        chosen = values.new_zeros(count, N).scatter_(1, torch.rand(count, N).topk(n, sorted=False).indices, 1)
-        as_large += (studentised(chosen @ values, chosen @ squares) >= observed).sum(0)
-        draws += count
+        # One shuffle deals several null sets.
+        shuffles = max(1, min(-(-_FIRST_DRAWS // (N // n)), 4_000_000 // values.numel()))
+        dealt = values[torch.rand(shuffles, N).argsort(1)[:, : N // n * n].reshape(-1, n)]
+        as_large += (studentised(dealt.sum(1), dealt.square().sum(1)) >= observed).sum(0)
+        draws += len(dealt)
     return (as_large + 1) / (draws + 1)
 
 

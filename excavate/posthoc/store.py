@@ -35,8 +35,11 @@ class Activations:
         parts, wanted = self.parts[layer], torch.tensor(rows)
         starts = torch.tensor([0, *map(len, parts)]).cumsum(0)
         homes = torch.bucketize(wanted, starts, right=True) - 1
-        places = (wanted - starts[homes]).tolist()
-        return torch.stack([parts[home][place] for home, place in zip(homes.tolist(), places, strict=True)])
+        taken = parts[0].new_empty(len(rows), parts[0].shape[1])
+        for home in homes.unique().tolist():
+            own = (homes == home).nonzero()[:, 0]
+            taken[own] = parts[home][wanted[own] - starts[home]]
+        return taken
 
     def project(self, layer: str, direction: Tensor) -> Tensor:
         """Every row's inner product with ``direction``, on the CPU."""

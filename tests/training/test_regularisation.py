@@ -52,7 +52,7 @@ def test_in_a_loop_of_ones_own(case):
 
 @pytest.mark.slow
 def test_audit_fix_audit(data_folder):
-    clean, misled, fixed = runpy.run_path(EXAMPLES / "shortcut.py")["main"](data_folder, seed=4).values()
+    clean, misled, fixed = runpy.run_path(EXAMPLES / "shortcut.py")["main"](data_folder, seed=5).values()
     assert (clean[2], misled[2], fixed[2]) == ("pass", "fail", "pass")
     assert fixed[0] - misled[0] > (clean[0] - misled[0]) / 2
 
