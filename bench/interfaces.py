@@ -1,4 +1,4 @@
-"""Times the public functions on a small and a large input, each beside the obvious way to do it, and the commands' start.
+"""Times the public functions on a small and a large input, beside the obvious way to do each, and the start-up.
 
 The kernels, Captum's interface, ACE and ConceptSHAP have benchmarks of their own.
 Usage: python bench/interfaces.py

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path.name: path for path in (ROOT / "README.md", *(ROOT / "docs").glob("*.md"))}
+PAGES = {path.name: path for path in (*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md"))}
 
 
 @pytest.mark.parametrize("name", PAGES)
@@ -22,7 +22,7 @@ def test_links(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["python.md", "kernels.md"])
+@pytest.mark.parametrize("name", [name for name, path in PAGES.items() if "```python" in path.read_text()])
 def test_python_examples(name, tmp_path, plain_environment):
     blocks = re.findall(r"```python\n(.*?)```", PAGES[name].read_text(), re.DOTALL)
     assert blocks
