@@ -7,9 +7,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from sklearn.linear_model import SGDClassifier
 
 from excavate.dropin import captum as ours
+from excavate.dropin.captum_parts import train_sets
+from excavate.posthoc.cav import HELD_OUT, training_mask
 from excavate.posthoc.subject import load_subject
+from excavate.seeding import seeded
+from excavate_cem import Capture
 
 DATA = Path(os.environ.get("EXCAVATE_DATA", "data")) / "tcav"
 CONCEPTS, RANDOM_SETS, SET_SIZE, ZEBRA = ("striped", "dotted", "zigzagged"), 20, 25, 340
@@ -31,17 +36,22 @@ class Clocked(torch.nn.Module):
             self.seconds += time.perf_counter() - start
 
 
-@pytest.mark.skipif(not DATA.is_dir(), reason="set EXCAVATE_DATA to a folder that holds tcav/")
-def test_tcav(benchmark, tmp_path):
-    theirs = pytest.importorskip("captum.concept")
-    subject = load_subject("resnet18.a1_in1k", device="cpu")
-
+def image_sets(subject):
     def images(folder, count):
         return subject.prepare(sorted(folder.iterdir())[:count])
 
     sets = [images(DATA / "concepts" / name, SET_SIZE) for name in CONCEPTS]
-    sets += images(DATA / "random", RANDOM_SETS * SET_SIZE).split(SET_SIZE)
-    zebras, seconds = images(DATA / "classes" / "zebra", 25), {}
+    return [*sets, *images(DATA / "random", RANDOM_SETS * SET_SIZE).split(SET_SIZE)], images(DATA / "classes/zebra", 25)
+
+
+pytestmark = pytest.mark.skipif(not DATA.is_dir(), reason="set EXCAVATE_DATA to a folder that holds tcav/")
+
+
+def test_tcav(benchmark, tmp_path):
+    theirs = pytest.importorskip("captum.concept")
+    subject = load_subject("resnet18.a1_in1k", device="cpu")
+
+    (sets, zebras), seconds = image_sets(subject), {}
 
     def run(library):
         concepts = [library.Concept(number, f"set{number}", x.split(8)) for number, x in enumerate(sets)]
@@ -58,6 +68,22 @@ def test_tcav(benchmark, tmp_path):
 
     benchmark.pedantic(run, (ours,), rounds=1)
     run(theirs)
-    for column, title in enumerate(("end to end, s", "after the forward passes, s", "CAV accuracy")):
+    for column, title in enumerate(("end to end, s", "after the forward passes, s", "reported CAV accuracy")):
         own, other = seconds[ours][column], seconds[theirs][column]
         print(f"\n{title}: ours {own:.3f}, Captum {other:.3f}, ratio {other / own:.2f}", end="")
+
+
+def test_cav_accuracy():
+    """Captum reports about 0.5 for any two sets, so its classifier is scored here, on our split."""
+    subject, accuracies = load_subject("resnet18.a1_in1k", device="cpu"), []
+    sets = [Capture(subject.net, LAYERS).activations(x) for x in image_sets(subject)[0]]
+    pairs = [(concept, 3 + random) for concept in range(3) for random in range(RANDOM_SETS)]
+    with seeded(0, torch.device("cpu")):
+        train, y = training_mask(1, [SET_SIZE] * 2)[0], torch.arange(2 * SET_SIZE) < SET_SIZE
+    for layer in LAYERS:
+        own = train_sets(pairs, {number: each[layer] for number, each in enumerate(sets)}, HELD_OUT, 0)
+        for pair, stats in zip(pairs, own, strict=True):
+            x = torch.cat([sets[number][layer] for number in pair])
+            fit = SGDClassifier(alpha=0.01, random_state=0).fit(x[train], y[train])
+            accuracies.append([float(stats["accs"]), fit.score(x[~train], y[~train])])
+    print("\nCAV accuracy, ours and that of Captum's classifier:", torch.tensor(accuracies).mean(0).tolist())

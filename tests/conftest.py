@@ -1,7 +1,8 @@
+import io
 import os
 import sys
 from pathlib import Path
-from types import SimpleNamespace
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -25,16 +26,25 @@ def plain_environment():
     return {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
 
 
-@pytest.fixture
-def command(monkeypatch, capsys):
-    """Runs the command line in this process, and gives its status and output."""
+class Ended(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture(scope="session")
+def command():
+    """Runs the command line in this process."""
     from excavate.cli import main
 
     def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["excavate", *map(str, arguments)])
-        monkeypatch.setattr(sys, "path", list(sys.path))
-        with pytest.raises(SystemExit) as ended:
-            main()
-        return SimpleNamespace(status=ended.value.code, **capsys.readouterr()._asdict())
+        out, errors = io.StringIO(), io.StringIO()
+        changes = {"argv": ["excavate", *map(str, arguments)], "path": list(sys.path), "stdout": out, "stderr": errors}
+        with pytest.MonkeyPatch.context() as patch:
+            for name, value in changes.items():
+                patch.setattr(sys, name, value)
+            with pytest.raises(SystemExit) as ended:
+                main()
+        return Ended(ended.value.code, out.getvalue(), errors.getvalue())
 
     return run

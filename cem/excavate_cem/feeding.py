@@ -1,6 +1,7 @@
 """Turns examples, in any of the forms that PyTorch users keep them, into calls of a model."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import chain, islice
@@ -53,15 +54,8 @@ def _as_tensor(value: Any) -> Any:
     if hasattr(value, "to_numpy"):
         value = value.to_numpy("float64")
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-        # Read-only and reversed arrays cannot be shared, but a memory map must not be copied whole.
-        shareable = value.flags.writeable and min(value.strides, default=0) >= 0
-        return (
-            torch.from_numpy(value)
-            if shareable
-            else torch.from_dlpack(value)
-            if value.flags.c_contiguous
-            else torch.from_numpy(value.copy())
-        )
+        with warnings.catch_warnings(action="ignore"):  # of a read-only array, which is copied before any use
+            return torch.from_numpy(value if min(value.strides, default=0) >= 0 else value.copy())
     return value
 
 

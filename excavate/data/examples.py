@@ -51,6 +51,7 @@ class ExampleReader:
     image_column: str | None = None
     text_column: str | None = None
     features: list[str] = field(default_factory=list)
+    _guessed: bool = False
 
     def read(self, path: Path) -> Any:
         """A folder with its subfolders, where a text file is one example; or one file, where a line is."""
@@ -87,7 +88,10 @@ class ExampleReader:
             return image_paths(table, table.column(self.image_column))
         if self.text_column:
             return texts(table, table.column(self.text_column))
+        self._guessed = self._guessed or not self.features
         self.features = table.columns(self.features or ["*"], taken)
+        if self._guessed and self.features != [name for name in table.cells if name in self.features]:
+            raise InputError(f"{table.path.name} has its columns in another order. Give the model's with --features.")
         values = numbers_parsed(table.cells[self.features], None, set(self.features))
         if values.isna().any(axis=None):
             row, column = np.argwhere(values.isna().to_numpy())[0]

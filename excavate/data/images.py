@@ -1,5 +1,6 @@
 """Reads image files as they are meant to be seen."""
 
+import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -63,3 +64,7 @@ def longest_side(paths: Sequence[Path]) -> int:
             return max(picture.size)
 
     return max(map(side, paths[:: max(1, len(paths) // 50)]))
+
+
+def is_image_path(text: str) -> bool:
+    return text.lower().endswith(IMAGE_SUFFIXES) and (" " not in text or os.path.exists(text))  # noqa: PTH110

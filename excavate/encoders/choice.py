@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from excavate_cem import BACKBONES, build_backbone
 
-from ..data.images import IMAGE_SUFFIXES, longest_side
+from ..data.images import is_image_path, longest_side
 from ..data.inputs import read_features
 from ..errors import InputError
 from .base import Arrays, Encoder
@@ -59,7 +59,7 @@ def choose_encoder(
     pretrained = backbone if isinstance(backbone, str) and backbone not in BACKBONES else None
     small_cnn = "paper-cnn" if schedule == "paper" else "cnn"
     first = _first_item(X)
-    if isinstance(first, os.PathLike) or (isinstance(first, str) and _is_image_path(first)):
+    if isinstance(first, os.PathLike) or (isinstance(first, str) and is_image_path(first)):
         side = 0 if pretrained else longest_side([Path(each) for each in X if isinstance(each, str | os.PathLike)])
         if pretrained or (backbone is None and side > _SMALL_IMAGE):
             return encoder_class("Photos")(pretrained or DEFAULT_IMAGE_MODEL, device), "mlp"
@@ -92,7 +92,3 @@ def choose_encoder(
     if encoder.shape[2] <= 4 and encoder.shape[0] > 16:
         raise InputError(f"Each row of X has shape {encoder.shape}, with channels last. Pass [N, channels, H, W].")
     return encoder, small_cnn
-
-
-def _is_image_path(text: str) -> bool:
-    return text.lower().endswith(IMAGE_SUFFIXES) and (" " not in text or os.path.exists(text))  # noqa: PTH110

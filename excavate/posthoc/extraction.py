@@ -11,6 +11,7 @@ from excavate_cem.capture import Capture
 from excavate_cem.layers import LayerSpec
 from excavate_kernels import KMeans
 
+from ..data.images import is_image_path
 from ..discovery.geometry import cluster_means
 from ..errors import InputError, as_input_error
 from ..seeding import seeded
@@ -31,7 +32,7 @@ def listed_examples(capture: Capture, examples: Any, most: int | None = None) ->
     """Texts as they are, and anything else as tensors that the model takes. With ``most``, a sample."""
     if most is not None and isinstance(examples, list | Tensor):
         examples, most = [examples[i] for i in torch.randperm(len(examples))[:most].tolist()], None
-    if isinstance(examples, list) and examples and isinstance(examples[0], str):
+    if isinstance(examples, list) and examples and isinstance(examples[0], str) and not is_image_path(examples[0]):
         if capture.prepare is None:
             raise InputError("Texts need prepare=, a function from a list of texts to the model's input.")
         return examples

@@ -29,7 +29,7 @@ def joined(device: str, patience: timedelta = timedelta(minutes=30)) -> Iterator
     if place.type == "cuda":
         torch.cuda.set_device(place)
     try:
-        distributed.init_process_group("nccl" if place.type == "cuda" else "gloo", timeout=patience)
+        distributed.init_process_group("cpu:gloo,cuda:nccl" if place.type == "cuda" else "gloo", timeout=patience)
         yield Shards.of_world()
     except RuntimeError as error:
         if not isinstance(error, distributed.DistError) and not _LOST.search(str(error)):

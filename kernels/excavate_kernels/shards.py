@@ -71,7 +71,7 @@ class Shards:
 def _carrier() -> torch.device:
     return (
         torch.device("cuda", torch.cuda.current_device())
-        if distributed.get_backend() == "nccl"
+        if "nccl" in distributed.get_backend()
         else torch.device("cpu")
     )
 

@@ -1,12 +1,7 @@
-import io
-import sys
-
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-
-from excavate.cli import main
 
 
 def _frame(rows=1200, seed=0):
@@ -33,22 +28,6 @@ def frame():
 @pytest.fixture(scope="session")
 def roles():
     return ["--label", "total", "--concepts", "a high,b high", "--bank", "a,b", "--epochs", "8", "--device", "cpu"]
-
-
-@pytest.fixture(scope="session")
-def command():
-    """Runs the command line in this process. Returns its exit status, output and errors."""
-
-    def run(*arguments):
-        with pytest.MonkeyPatch.context() as patch:
-            out, errors = io.StringIO(), io.StringIO()
-            for name, value in (("argv", ["excavate", *map(str, arguments)]), ("stdout", out), ("stderr", errors)):
-                patch.setattr(sys, name, value)
-            with pytest.raises(SystemExit) as ended:
-                main()
-        return ended.value.code, out.getvalue(), errors.getvalue()
-
-    return run
 
 
 @pytest.fixture(scope="session")

@@ -158,7 +158,9 @@ def test_a_library_from_a_table_and_a_hierarchy(tmp_path):
     (tmp_path / "h.csv").write_text("Parent,Child\nwarm,red\nany,warm\nany,blue\n")
     reader = ExampleReader()
     library, _ = reader.labelled_library(tmp_path / "t.csv", ["colour", "big"])
-    assert reader.read(tmp_path / "other.csv").tolist() == [[7, 8]]
+    with pytest.raises(InputError, match="another order"):
+        reader.read(tmp_path / "other.csv")
+    assert ExampleReader(features=["x", "y"]).read(tmp_path / "other.csv").tolist() == [[7, 8]]
     nested = {name: rows[:, 0].tolist() for name, rows in with_hierarchy(library, tmp_path / "h.csv").items()}
     assert nested == {
         "any": [1, 5, 3], "any/colour = Blue": [3], "any/warm": [1, 5], "any/warm/colour = red": [1, 5], "big": [1],
