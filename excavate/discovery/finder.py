@@ -47,12 +47,17 @@ class Finder:
     def cross_cutting(self, known: list[Partition], *, by_cell: bool = False) -> list[Partition]:
         """Root partitions that are new, and one factor whatever the known concepts' states."""
         residual, cells = self._less(self.evidence.latent, known, by_cell=by_cell), self.cells(known)
-        options = self.not_determined(root_candidates(residual, self.evidence.trusted, self.settings), known)
-        return [p for p in options if same_in_every_cell(residual, p.clusters, cells)]
+        # A peel comes before the sets' own splits are known, so it asks more: one branch of a hierarchy, or
+        # unrelated splits of two cells, could pass for a factor.
+        new, same = (0.8, 0.8) if by_cell else (0.5, 0.6)
+        options = self.not_determined(root_candidates(residual, self.evidence.trusted, self.settings), known, new)
+        return [p for p in options if same_in_every_cell(residual, p.clusters, cells, same)]
 
-    def not_determined(self, options: list[Partition], known: list[Partition]) -> list[Partition]:
-        """The options whose labels keep half of their cost, given the model's concepts and ``known``."""
+    def not_determined(self, options: list[Partition], known: list[Partition], share: float = 0.5) -> list[Partition]:
+        """The options whose labels keep this share of their cost, given the model's concepts and ``known``."""
         cells = self.cells(known)
         return [
-            p for p in options if row_costs(cells, p.labels).sum() > row_costs(p.set.inside.long(), p.labels).sum() / 2
+            p
+            for p in options
+            if row_costs(cells, p.labels).sum() > row_costs(p.set.inside.long(), p.labels).sum() * share
         ]

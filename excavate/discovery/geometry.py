@@ -78,8 +78,8 @@ def alike_but_for_means(rows: Tensor, clusters: Tensor) -> bool:
     return bool((first - second).norm() < 0.3 * total.norm())
 
 
-def same_in_every_cell(rows: Tensor, clusters: Tensor, cells: Tensor) -> bool:
-    """Whether the clusters differ in the same directions within each cell, as the values of one factor do."""
+def same_in_every_cell(rows: Tensor, clusters: Tensor, cells: Tensor, share: float) -> bool:
+    """Whether this share of the clusters' differences is the same within each cell, as those of one factor are."""
 
     def between(groups: Tensor) -> tuple[float, int]:
         numbers, groups, sizes = groups.unique(return_inverse=True, return_counts=True)
@@ -88,7 +88,7 @@ def same_in_every_cell(rows: Tensor, clusters: Tensor, cells: Tensor) -> bool:
 
     (overall, _), (by_cell, n_cells), (by_both, n_both) = map(between, (clusters, cells, cells * len(rows) + clusters))
     noise = (float(rows.square().sum()) - by_both) / max(len(rows) - n_both, 1)
-    return overall > 0.6 * (by_both - by_cell - noise * (n_both - n_cells))
+    return overall > share * (by_both - by_cell - noise * (n_both - n_cells))
 
 
 def is_product(means: Tensor) -> bool:

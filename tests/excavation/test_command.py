@@ -104,6 +104,20 @@ def test_a_wheel_runs_outside_the_checkout_with_or_without_a_compiler(command, t
         wheel.extractall(tmp_path / "site")
     # -S skips the editable install's hook, so only the wheel can supply our packages.
     paths = f"{tmp_path / 'site'}:{sysconfig.get_path('purelib')}"
-    metrics = metrics_of(command("--epochs", 4, "--device", "cpu", python=["-S"], PYTHONPATH=paths), tmp_path / "runs")
+    metrics = metrics_of(
+        command(
+            "--epochs",
+            4,
+            "--set",
+            "max_clusters=4",
+            "--set",
+            "max_levels=1",
+            "--device",
+            "cpu",
+            python=["-S"],
+            PYTHONPATH=paths,
+        ),
+        tmp_path / "runs",
+    )
     assert metrics["backend"] == backend
     assert metrics["bank_recovered"] >= 12

@@ -107,12 +107,13 @@ def test_a_model_of_noise_yields_no_concepts(quick, label):
     assert len(quick(epochs=25).fit(x, y, concepts).concepts_) == 2
 
 
-def test_deeper_levels_split_discovered_concepts(quick):
+@pytest.mark.parametrize("seed", [0, 1])
+def test_deeper_levels_split_discovered_concepts(quick, seed):
     random = np.random.default_rng(0)
     value = random.integers(8, size=3000)
     steps = [np.eye(2**depth)[value >> (3 - depth)] @ random.normal(size=(2**depth, 24)) for depth in (1, 2, 3)]
     x = 3 * steps[0] + 2 * steps[1] + steps[2] + random.normal(size=(3000, 24)) / 2
-    model = quick(max_clusters=2).fit(x, value, value > 3)
+    model = quick(seed=seed, max_clusters=2).fit(x, value, value > 3)
     assert any(concept.parent and concept.parent.startswith("discovered") for concept in model.concepts_)
     assert model.evaluate(x, value, bank=np.eye(8)[value])["bank_recovered"] == 8
 

@@ -47,11 +47,11 @@ def test_discovery_makes_every_tensor_on_the_device_of_its_input(model, train):
     with torch.no_grad():
         output = model.model_(torch.tensor(train.x, dtype=torch.float32))
     arguments = output.embeddings[:, :1], torch.tensor(train.concepts[:, :1]), train.y, output.latent
-    expected = discover(*arguments).labels
+    expected = discover(*arguments, max_clusters=4).labels
     assert expected.shape[1] > 0
     # Anything made on the default device would now meet tensors from another, as it would on a GPU.
     with torch.device("meta"), excavator.use_backend("torch"):
-        assert discover(*arguments).labels.shape == expected.shape
+        assert discover(*arguments, max_clusters=4).labels.shape == expected.shape
 
 
 @pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU")
