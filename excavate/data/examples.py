@@ -160,6 +160,8 @@ def with_hierarchy(library: dict[str, Any], path: Path) -> dict[str, Any]:
     """Nest the concepts as a table with the columns ``parent`` and ``child`` says. A parent may be a new name."""
     table = read_table(path, ["parent", "child"])
     pairs = table.cells[[table.column("parent"), table.column("child")]].dropna().astype(str)
+    if pairs.empty:
+        raise InputError(f"{path.name} has no row with both a parent and a child.")
     spelled: dict[str, str] = {}
     children: dict[str, list[str]] = {}
     for pair in pairs.itertuples(index=False):

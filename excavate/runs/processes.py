@@ -1,10 +1,12 @@
 """Several processes on one job, as ``torchrun`` starts them. The first leads, and alone touches the run folder."""
 
+import gc
 import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from importlib import import_module
 from typing import Any, TypeVar
 
 import torch
@@ -28,9 +30,13 @@ def joined(device: str, patience: timedelta = timedelta(minutes=30)) -> Iterator
     place = choose_device(device, distributed=True)
     if place.type == "cuda":
         torch.cuda.set_device(place)
+    # Imported later, it would keep the group as a default argument. The group's threads would then outlive the
+    # interpreter, and now and then abort the process at exit.
+    import_module("torch.distributed.nn")
     try:
         distributed.init_process_group("cpu:gloo,cuda:nccl" if place.type == "cuda" else "gloo", timeout=patience)
         yield Shards.of_world()
+        distributed.barrier()
     except RuntimeError as error:
         if not isinstance(error, distributed.DistError) and not _LOST.search(str(error)):
             raise
@@ -40,6 +46,7 @@ def joined(device: str, patience: timedelta = timedelta(minutes=30)) -> Iterator
         ) from error
     finally:
         if distributed.is_initialized():
+            gc.collect()  # finished DistributedDataParallel modules hold the group too
             distributed.destroy_process_group()
 
 

@@ -1,15 +1,16 @@
 """Run under torchrun: the sharded kernels must give the one-process answers, and both methods one model."""
 
+from contextlib import ExitStack
+
 import numpy as np
 import torch
-from torch import distributed
 
 from excavate import Excavator
+from excavate.runs.processes import joined
 from excavate_kernels import KMeans, agreement_matrix, kmeans_sweep, sharded_rows, silhouette_samples, silhouette_score
-from excavate_kernels.shards import Shards
 
-distributed.init_process_group("gloo")
-shards, random = Shards.of_world(), np.random.default_rng(0)
+job = ExitStack()
+shards, random = job.enter_context(joined("cpu")), np.random.default_rng(0)
 x = (random.normal(size=(900, 5)) + 4 * random.integers(3, size=(900, 1))).astype(np.float32)
 x = x[x[:, 0].argsort()] + 100  # so that the shards differ, and one lacks a cluster
 own, weights = slice(0, 200) if shards.rank == 0 else slice(200, None), random.random(900)
@@ -42,4 +43,4 @@ for method, options, least in (("split", {}, 8), ("paper", {"max_concepts": 2, "
     metrics = model.fit(table, values.sum(1), values > 1).evaluate(table, values.sum(1), bank=bank)
     assert metrics["bank_recovered"] >= least
     assert torch.equal(*shards.in_turn(torch.tensor(model.predict_concepts(table))))
-distributed.destroy_process_group()
+job.close()

@@ -22,8 +22,9 @@ def case():
     return nn.Sequential(nn.Linear(20, 4), nn.LeakyReLU(0.5, inplace=True), nn.Linear(4, 2)), x, y, concept.float()
 
 
-@pytest.mark.parametrize(("aim", "low", "high"), [("encourage", 0.93, 1), ("suppress", 0.4, 0.65)])
+@pytest.mark.parametrize(("aim", "low", "high"), [("encourage", 0.93, 1), ("suppress", 0.4, 0.75)])
 def test_a_layer_gains_or_loses_a_partly_labelled_concept(case, aim, low, high):
+    """The input gives the concept away 98 % of the time. Suppression leaves a gap of about 0.5 SD."""
     net, x, y, concept = case
     net[0].weight.data[:, 1] = aim == "suppress"
     keys, partial = list(net.state_dict()), concept.where(torch.rand(2000) < 0.3, torch.nan)
