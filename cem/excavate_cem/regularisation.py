@@ -16,7 +16,8 @@ from .trainer import Schedule, train
 Columns = Mapping[LayerSpec, int | Sequence[int]]
 _MEMORY = 30  # examples in each running mean
 _NOISE_GAP = 4  # squared standard errors
-_STRENGTH = 200  # makes a weight of 1 enough to remove a planted mark from a feature map
+# Times the root of the width. That removes a planted mark from 1,568 features, and spares the task in a layer of 4.
+_STRENGTH = 200 / 1568**0.5
 
 
 class _Encouraging(nn.Module):
@@ -44,6 +45,7 @@ class _Suppressing(nn.Module):
 
     def __init__(self, width: int, count: int, n_classes: int) -> None:
         super().__init__()
+        self.strength = _STRENGTH * width**0.5
         self.register_buffer("means", torch.zeros(n_classes, count, 2, width))
         self.register_buffer("counts", torch.zeros(n_classes, count, 2))
 
@@ -69,10 +71,10 @@ class _Suppressing(nn.Module):
         noise = variances * scale**2 * remembered.reciprocal().sum(2)
         gaps *= (1 - _NOISE_GAP * noise / (gaps.square() + 1e-30)).clamp(min=0)
         # Each example moves towards the other side. Weighting up a rare side would have it learnt by heart.
-        signs, step = (members[..., 1] - members[..., 0]).flatten(1), 2 * _STRENGTH * scale / (N * C)
+        signs, step = (members[..., 1] - members[..., 0]).flatten(1), 2 * self.strength * scale / (N * C)
         along = ((sums[:, :, 1] - sums[:, :, 0]) * gaps).sum() * scale / N
         gradient = x.mul_(-step * along).addmm_(step * (signs - signs.mean(0)), gaps.flatten(0, 1))
-        return _STRENGTH * gaps.square().sum(2).mean(1)[y].mean(), gradient
+        return self.strength * gaps.square().sum(2).mean(1)[y].mean(), gradient
 
 
 class ConceptHeads(nn.Module):

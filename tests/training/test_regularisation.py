@@ -28,7 +28,7 @@ def test_a_layer_gains_or_loses_a_partly_labelled_concept(case, aim, low, high):
     net, x, y, concept = case
     net[0].weight.data[:, 1] = aim == "suppress"
     keys, partial = list(net.state_dict()), concept.where(torch.rand(2000) < 0.3, torch.nan)
-    fit_with_concepts(net, x, y, partial, Schedule(10, 128, 1e-2, one_cycle=True), **{aim: {net[0]: 0}})
+    fit_with_concepts(net, x, y, partial, Schedule(25, 128, 1e-2, one_cycle=True), **{aim: {net[0]: 0}})
     hidden = net[0](x).detach()
     assert low < LogisticRegression().fit(hidden, concept).score(hidden, concept) <= high
     assert (net(x).argmax(1) == y).float().mean() > 0.95
