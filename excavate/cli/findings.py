@@ -5,7 +5,7 @@ from typing import Any
 
 from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
 from ..posthoc.expectations import Audit
 from ..posthoc.extracted import ACEResult
@@ -15,7 +15,7 @@ _MOST_ROWS = 40
 
 def print_table(titles: tuple[str, ...], rows: list[tuple[object, ...]], *lines: str) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
-    table = Table(*titles, box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0))
+    table = Table(*(Column(title, overflow="fold") for title in titles), box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0))
     for row in rows[:_MOST_ROWS]:
         table.add_row(*(f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in row))
     console.print(table)
