@@ -9,9 +9,9 @@ import pytest
 import torch
 from sklearn.linear_model import SGDClassifier
 
+from excavate.data.splits import CAV_HELD_OUT, training_mask
 from excavate.dropin import captum as ours
 from excavate.dropin.captum_parts import train_sets
-from excavate.posthoc.cav import HELD_OUT, training_mask
 from excavate.posthoc.subject import load_subject
 from excavate.seeding import seeded
 from excavate_cem import Capture
@@ -81,7 +81,7 @@ def test_cav_accuracy():
     with seeded(0, torch.device("cpu")):
         train, y = training_mask(1, [SET_SIZE] * 2)[0], torch.arange(2 * SET_SIZE) < SET_SIZE
     for layer in LAYERS:
-        own = train_sets(pairs, {number: each[layer] for number, each in enumerate(sets)}, HELD_OUT, 0)
+        own = train_sets(pairs, {number: each[layer] for number, each in enumerate(sets)}, CAV_HELD_OUT, 0)
         for pair, stats in zip(pairs, own, strict=True):
             x = torch.cat([sets[number][layer] for number in pair])
             fit = SGDClassifier(alpha=0.01, random_state=0).fit(x[train], y[train])

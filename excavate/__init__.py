@@ -3,14 +3,14 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .errors import InputError
+from .errors import DataWarning, InputError
 
 if TYPE_CHECKING:
     from .discovery.api import discover
     from .runs.educer import Educer
     from .runs.excavator import Excavator, load
 
-__all__ = ["Educer", "Excavator", "InputError", "discover", "load"]
+__all__ = ["DataWarning", "Educer", "Excavator", "InputError", "discover", "load"]
 
 # Imported on first use, so that the command line answers --help without loading torch.
 _HOMES = {

@@ -1,11 +1,20 @@
-"""The error for mistakes that the user can put right."""
+"""The error for mistakes that the user can put right, and the warning for what they should know."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 
 class InputError(ValueError):
     """Bad data, settings or files. The message says what to do."""
+
+
+class DataWarning(UserWarning):
+    """Rows were skipped, or values were unknown. The command line prints it as a plain line."""
+
+
+def note(message: str) -> None:
+    warnings.warn(message, DataWarning, stacklevel=3)
 
 
 @contextmanager

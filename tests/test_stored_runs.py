@@ -1,11 +1,13 @@
 """Run folders that earlier releases wrote. They are never regenerated: every later release must open them."""
 
+import io
 import json
 import os
 import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from excavate import InputError, load
@@ -31,6 +33,33 @@ def check(folder, name):
 @pytest.mark.parametrize("name", RUNS)
 def test_it_opens_whole_and_saves_again(name, tmp_path):
     check(check(STORED / name, name).save(tmp_path / "mes données" / "été 2"), name)
+
+
+def printed(ended):
+    assert ended.status == 0, ended.err
+    return pd.read_csv(io.StringIO(ended.out))
+
+
+def test_a_run_of_a_table_predicts_and_exports_as_it_did(command, tmp_path):
+    (tmp_path / "new.csv").write_text("".join(Path("parcels.csv").read_text().splitlines(keepends=True)[:13]))
+    for name, table in (("predict", tmp_path / "new.csv"), ("export", "parcels.csv")):
+        expected = pd.read_csv(f"version-1-table-{name}ed.csv")
+        pd.testing.assert_frame_equal(printed(command(name, "version-1-table", "--table", table)), expected, atol=2e-4)
+
+
+def test_the_rows_that_it_trained_on_are_found_in_its_table(command, tmp_path):
+    roles = ("--label", "kind", "--concepts", "size", "--decimal", ",", "--seed", 3, "--epochs", 1)
+    assert command("--table", "parcels.csv", *roles, "--initial", "version-1-table", "--out", tmp_path).status == 0
+    before, after = pd.read_csv("version-1-table-exported.csv"), printed(command("export", tmp_path))
+    assert set(after.id[after["excavate split"] == "test"]) == set(before.id[before["excavate split"] == "test"])
+
+
+def test_it_can_be_replaced_and_opens_if_it_was_killed_while_moving(tmp_path):
+    folder = shutil.copytree(STORED / "version-1", tmp_path / "run")
+    model = check(folder, "version-1")
+    check(model.save(folder, overwrite=True), "version-1")
+    shutil.copytree(STORED / "version-1", tmp_path / "killed" / ".next")
+    check(tmp_path / "killed", "version-1")
 
 
 @pytest.mark.parametrize("name", RUNS[:2])

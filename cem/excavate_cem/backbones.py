@@ -6,37 +6,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
+from .scaling import Standardise
+
 LATENT_SIZE = 128
 MOST_FEATURES = 500_000  # for the mlp, whose weights and their optimiser then take 3 GB
-
-
-class Standardise(nn.Module):
-    """Centres and scales each column, or each channel of an image, so that units do not matter."""
-
-    mean: Tensor
-    scale: Tensor
-
-    def __init__(self, shape: Sequence[int]) -> None:
-        super().__init__()
-        broadcast = (shape[0],) + (1,) * (len(shape) - 1)
-        self.register_buffer("mean", torch.zeros(broadcast))
-        self.register_buffer("scale", torch.ones(broadcast))
-
-    def adapt(self, x: Tensor) -> None:
-        over = [0, *range(2, x.ndim)]
-        count = x.numel() // x.shape[1]
-        parts = x.split(max(1, (1 << 22) // x[0].numel()))
-        mean = sum(part.sum(over) / count for part in parts)
-        self.mean.view(-1).copy_(torch.as_tensor(mean))
-        centre = self.mean.to(x.device)
-        variance = sum((part - centre).square().sum(over) / count for part in parts)
-        # A column that is nearly always the same would otherwise turn its rare values into huge ones.
-        span = x.amax(over) - x.amin(over)
-        scale = torch.as_tensor(variance).sqrt().maximum(span / 8)
-        self.scale.view(-1).copy_(scale.where(span > 0, 1))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return (x - self.mean) / self.scale
 
 
 class ChannelsLast(nn.Module):

@@ -41,8 +41,8 @@ class Batches:
         self.tensors = [place(tensor, device) for tensor in tensors]
         self.device, self.shuffle, self.part = device, shuffle, part
         all_placed = all(tensor.device.type == device.type for tensor in self.tensors)
-        index_device = device if all_placed else torch.device("cpu")
-        self.rows = torch.arange(len(tensors[0]), device=index_device) if rows is None else rows.to(index_device)
+        self.index_device = device if all_placed else torch.device("cpu")
+        self.rows = torch.arange(len(tensors[0]), device=device) if rows is None else rows.to(device)
         self.count = -(-len(self.rows) // size)
         self.size = len(self.rows) // self.count if shuffle else size
 
@@ -51,10 +51,10 @@ class Batches:
 
     def __iter__(self) -> Iterator[list[Tensor]]:
         rows = self.rows
-        if self.shuffle:
+        if self.shuffle:  # on the model's device wherever the data lie, so that the order does not depend on memory
             rows = rows[torch.randperm(len(rows), device=rows.device)[: self.count * self.size]]
         rank, processes = self.part
-        for batch in rows.split(self.size):
+        for batch in rows.to(self.index_device).split(self.size):
             # Equal parts, so that every process draws as many random numbers.
             batch = batch if processes == 1 else batch[rank::processes][: len(batch) // processes]
             yield [self._take(tensor, batch) for tensor in self.tensors]

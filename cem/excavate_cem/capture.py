@@ -99,10 +99,23 @@ class Capture:
         self.batch_size, self.prepare, self.names = batch_size, prepare, [layer.name for layer in self.layers]
         self.shapes: dict[str, torch.Size] = {}  # of one example, when first seen
         self._has_run_whole = False
+        self._columns: list[Any] | None = None  # of the first data frame
+
+    def _by_name(self, examples: Any) -> Any:
+        """A data frame with its columns in the order of the first one that was given."""
+        if not hasattr(examples, "columns") or list(examples.columns) == list(range(len(examples.columns))):
+            return examples
+        self._columns = self._columns or list(examples.columns)
+        if set(examples.columns) != set(self._columns):
+            odd = sorted(map(str, set(examples.columns) ^ set(self._columns)))
+            raise ValueError(f"The data frames differ in their columns: only some have {odd[:8]}.")
+        return examples[self._columns]
 
     def calls(self, examples: Any) -> Iterator[Call]:
         on_cpu = next(self.model.parameters(), torch.zeros(())).device.type == "cpu"
-        for call in calls(examples, self.model, self.batch_size or (32 if self.prepare else 256), self.prepare):
+        for call in calls(
+            self._by_name(examples), self.model, self.batch_size or (32 if self.prepare else 256), self.prepare
+        ):
             # On a CPU, activations that outgrow the caches cost more than large batches save.
             values = sum(each[0].numel() * (1 if each.is_floating_point() else 512) for each in call.tensors)
             size = self.batch_size or max(1, (1_300_000 if on_cpu else 10_000_000) // max(values, 1))

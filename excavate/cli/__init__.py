@@ -12,6 +12,7 @@ from typer import Argument, Option
 from ..errors import InputError
 from . import posthoc
 from .options import (
+    Categories,
     Config,
     Data,
     Decimal,
@@ -30,6 +31,7 @@ from .options import (
     listed,
     text,
 )
+from .terminal import notes_as_lines, tell
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 # The user's own program runs outside typer, which would reinterpret its Ctrl-C and its errors.
@@ -61,6 +63,8 @@ def excavate(
     text_column: TextColumn = None,
     features: Annotated[str | None, text("The input columns. Default: all others, less ids.", "A,B")] = None,
     ignore: Annotated[str | None, text("Columns that are not features.", "A,B")] = None,
+    categories: Categories = None,
+    numbers: Annotated[str | None, text("Features that are numbers, however they are spelled.", "A,B")] = None,
     split_column: SplitColumn = None,
     group_column: GroupColumn = None,
     sheet: Sheet = None,
@@ -97,6 +101,8 @@ def _run(flags: dict[str, Any]) -> None:
     config, resume, overwrite = (flags.pop(name) for name in ("config", "resume", "overwrite"))
     given = checked(flags | {"settings": dict(map(_parse_setting, flags["settings"] or [])) or None}, Path())
     options = combined(read_options(Path(config)) if config else {}, given)
+    if "data" in given and options.get("task") == "digits-add":
+        raise InputError("digits-add needs no files. Leave out --data.")
 
     from ..runs.job import run_job
     from .summary import print_summary
@@ -114,6 +120,8 @@ def educe(
     max_concepts: Annotated[int | None, Option("--n-concepts", "--max-concepts", help="Default: 10.")] = None,
     backbone: Annotated[str | None, text("A text encoder, or a file of word vectors. Default: MiniLM.", "NAME")] = None,
     bank: Annotated[str | None, text("Labelled concepts to line the discovered ones up with.", "X,Y")] = None,
+    categories: Categories = None,
+    ignore: Annotated[str | None, text("Columns of ids that do not tie rows together.", "A,B")] = None,
     split_column: SplitColumn = None,
     group_column: GroupColumn = None,
     sheet: Sheet = None,
@@ -178,6 +186,7 @@ def review(
 
 @app.command()
 def reproduce(
+    context: typer.Context,
     tasks: Annotated[str, text("Of digits-add, mnist-add, dsprites, cub and awa.", "A,B")] = "mnist-add,dsprites,cub",
     methods: Annotated[str, text("Of split and paper.", "A,B")] = "split,paper",
     seeds: Annotated[str, text("One run for each.", "N,M")] = "0,1,2",
@@ -188,23 +197,29 @@ def reproduce(
     data: Data = None,
     device: Device = None,
     out: Annotated[Path, Option(help="What has ended there is not run again.")] = Path("runs/reproduce"),
-    resume: Annotated[bool, Option("--resume", help="The same as repeating the command.")] = False,
+    resume: Annotated[bool, Option("--resume", help="Go on with the experiments last started in --out.")] = False,
 ) -> None:
     """Run the paper's experiments, with baselines, and write its figures and Table 3 as one report."""
     if not all(seed.isdecimal() for seed in listed(seeds)):
         raise InputError(f"--seeds takes whole numbers, as in 0,1,2; got {seeds!r}.")
-    from ..runs.reproduce import reproduce
+    from ..runs.reproduce import planned, reproduce
     from .summary import print_study
 
-    summary = reproduce(
-        *(out, listed(tasks), listed(methods), [int(seed) for seed in listed(seeds)]),
-        schedule=schedule,
-        data=data,
-        steps=steps,
-        device=device or "auto",
-        max_concepts=max_concepts,
-        settings=None if epochs is None else {"epochs": epochs},
-    )
+    arguments: dict[str, Any] = {
+        "tasks": listed(tasks),
+        "methods": listed(methods),
+        "seeds": [int(seed) for seed in listed(seeds)],
+        "schedule": schedule,
+        "data": data,
+        "steps": steps,
+        "max_concepts": max_concepts,
+        "settings": None if epochs is None else {"epochs": epochs},
+    }
+    if resume:
+        sources = {name: context.get_parameter_source("epochs" if name == "settings" else name) for name in arguments}
+        given = {name for name, source in sources.items() if source and source.name != "DEFAULT"}
+        arguments |= {name: value for name, value in planned(out).items() if name not in given}
+    summary = reproduce(out, **arguments, device=device or "auto")
     if summary:
         print_study(out, summary)
 
@@ -238,9 +253,10 @@ def accel(
 
 def main() -> None:
     try:
-        app(prog_name="excavate")
-    except (InputError, FloatingPointError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        with notes_as_lines():
+            app(prog_name="excavate")
+    except (InputError, FloatingPointError, OSError) as error:
+        tell(f"Error: {error}")
         sys.exit(2)
     except SystemExit:
         if not _afterwards:

@@ -3,29 +3,25 @@
 from pathlib import Path
 from typing import Any
 
-from rich import box
-from rich.console import Console
-from rich.table import Column, Table
-
 from ..posthoc.expectations import Audit
 from ..posthoc.extracted import ACEResult
+from .terminal import print_table, say
 
 _MOST_ROWS = 40
 
 
-def print_table(titles: tuple[str, ...], rows: list[tuple[object, ...]], *lines: str) -> None:
-    console = Console(markup=False, highlight=False, emoji=False)
-    table = Table(*(Column(title, overflow="fold") for title in titles), box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0))
-    for row in rows[:_MOST_ROWS]:
-        table.add_row(*(f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in row))
-    console.print(table)
-    for line in (f"… and {len(rows) - _MOST_ROWS} more.",) * (len(rows) > _MOST_ROWS) + lines:
-        console.print(line, soft_wrap=True)
+def _print(titles: tuple[str, ...], rows: list[tuple[object, ...]], *lines: str) -> None:
+    print_table(
+        titles, ([f"{cell:.3g}" if isinstance(cell, float) else cell for cell in row] for row in rows[:_MOST_ROWS])
+    )
+    if len(rows) > _MOST_ROWS:
+        say(f"… and {len(rows) - _MOST_ROWS} more.")
+    say(*lines)
 
 
 def print_scan(folder: Path, audit: Audit) -> None:
     strongest = sorted(audit.scan.findings, key=lambda each: -each.effect)
-    print_table(
+    _print(
         ("Concept", "Class", "Layer", "Score", "Effect", "Significant", "CAV accuracy"),
         [
             (
@@ -56,7 +52,7 @@ def print_ace(folder: Path, result: ACEResult) -> None:
         for measure, how in (("sufficient", "only"), ("destroying", "all but"))
         if scores
     ]
-    print_table(
+    _print(
         ("Concept", "Units", "Within", "Score", "Effect", "Significant"),
         [
             (c.name, c.size, c.parent or "", c.finding.score, c.finding.effect, "yes" * c.finding.significant)
@@ -68,7 +64,7 @@ def print_ace(folder: Path, result: ACEResult) -> None:
 
 
 def print_completeness(folder: Path, summary: dict[str, Any]) -> None:
-    print_table(
+    _print(
         ("Concept", "Share", "Words"),
         [(each["name"], each["share"], " ".join(each["words"][:6])) for each in summary["concepts"]],
         *(f"Completeness by {kind}: {each['score']:.3f}" for kind, each in summary["completeness"].items()),

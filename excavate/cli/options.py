@@ -27,6 +27,7 @@ ImageColumn = Annotated[str | None, text("Image paths, relative to the table.")]
 TextColumn = Annotated[str | None, text("Texts.")]
 SplitColumn = Annotated[str | None, text("train, validation or test. Default: a stratified split.")]
 GroupColumn = Annotated[str | None, text("Rows that share a value stay on one side of the split.")]
+Categories = Annotated[str | None, text("Columns in which each spelling is a category of its own.", "A,B")]
 Settings = Annotated[
     list[str] | None, Option("--set", metavar="NAME=VALUE", help="Any other setting of the method; repeatable.")
 ]

@@ -6,7 +6,8 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-from .options import Device, ImageColumn, Out, Overwrite, Seed, TextColumn, listed, text
+from ..errors import InputError
+from .options import Decimal, Device, ImageColumn, Out, Overwrite, Seed, TextColumn, listed, text
 
 Model = Annotated[str, text("A timm model, a Hugging Face text classifier, or file.py:function.", "NAME")]
 Weights = Annotated[Path | None, Option(help="A state dict for the model.")]
@@ -24,7 +25,9 @@ def _given(arguments: dict[str, Any], *lists: str) -> tuple[Any, dict[str, Any]]
         name: listed(value) if name in (*lists, "features") else value for name, value in arguments.items()
     }
     options.pop("context", None)
-    return ExampleReader(**{name: options.pop(name) for name in ("image_column", "text_column", "features")}), options
+    return ExampleReader(
+        **{name: options.pop(name) for name in ("image_column", "text_column", "features", "decimal")}
+    ), options
 
 
 def scan(
@@ -42,6 +45,7 @@ def scan(
     image_column: ImageColumn = None,
     text_column: TextColumn = None,
     features: Features = None,
+    decimal: Decimal = None,
     pool: Annotated[str, text("mean over positions, or none to flatten each layer.", "NAME")] = "mean",
     classifier: Annotated[str, text("svm, ridge or mean.", "NAME")] = "svm",
     test: Annotated[str, text("permutation, or the paper's uncalibrated t-test.", "NAME")] = "permutation",
@@ -69,7 +73,7 @@ def ace(
     random: Annotated[Path | None, Option(help="Other examples. Default: the class's other units.")] = None,
     target: Target = None,
     layer: Annotated[str | None, text("Default: the model's last stage.", "NAME")] = None,
-    mode: Annotated[str, text("segments; or, for images, fast or whole.", "NAME")] = "segments",
+    mode: Annotated[str | None, text("segments (default); or, for images, fast or whole.", "NAME")] = None,
     fast: Annotated[bool, Option("--fast", help="The same as --mode fast.")] = False,
     clusters: Annotated[int, Option(help="At most this many concepts.")] = 25,
     evaluate: Annotated[bool, Option(help="Evaluate on 40 % of the examples, if there are 20 or more.")] = True,
@@ -78,6 +82,7 @@ def ace(
     image_column: ImageColumn = None,
     text_column: TextColumn = None,
     features: Features = None,
+    decimal: Decimal = None,
     groups: Annotated[str | None, text("Columns that go together. Default: each alone.", "A,B;C,D")] = None,
     seed: Seed = 0,
     device: Device = None,
@@ -89,7 +94,9 @@ def ace(
     from ..runs.explanations import run_ace
     from .findings import print_ace
 
-    options["mode"] = "fast" if options.pop("fast") else mode
+    if fast and mode not in (None, "fast"):
+        raise InputError(f"--fast is --mode fast, and cannot go with --mode {mode}.")
+    options["mode"] = "fast" if options.pop("fast") else mode or "segments"
     print_ace(*run_ace(reader, **options))
 
 
@@ -100,13 +107,14 @@ def complete(
     ],
     label: Annotated[str | None, text("The table's classes. Default: the model's own predictions.")] = None,
     layer: Annotated[str | None, text("Default: the input of the last linear layer.", "NAME")] = None,
-    concepts: Annotated[int, Option(help="How many to discover.")] = 8,
-    method: Annotated[str, text("completeness, pca or kmeans.", "NAME")] = "completeness",
+    concepts: Annotated[int | None, Option(help="How many to discover. Default: 8.")] = None,
+    method: Annotated[str | None, text("completeness (default), pca or kmeans.", "NAME")] = None,
     vectors: Annotated[Path | None, Option(help="Score these vectors (.npy), such as those of ace, instead.")] = None,
     weights: Weights = None,
     image_column: ImageColumn = None,
     text_column: TextColumn = None,
     features: Features = None,
+    decimal: Decimal = None,
     seed: Seed = 0,
     device: Device = None,
     out: Out = None,

@@ -6,12 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from ..data.examples import read_text
+from ..errors import InputError
 from ..runs.devices import choose_device
 from ..runs.excavator import around, load
-from ..runs.folder import check_destination, claim_new_folder, read_description
+from ..runs.folder import FILES, read_description
+from ..runs.outputs import check_destination, claim_new_folder
 from ..runs.review import read_review
 from ..runs.storage import read_run
 from .summary import print_summary
+from .terminal import printable, say, tell
 
 
 def _print_csv(frame: Any) -> None:
@@ -19,7 +22,11 @@ def _print_csv(frame: Any) -> None:
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
-    write_csv(frame, sys.stdout)
+    if not sys.stdout.isatty():
+        return write_csv(frame, sys.stdout)
+    text = io.StringIO()
+    write_csv(frame, text)
+    sys.stdout.write(printable(text.getvalue()))
 
 
 def print_predictions(run: Path, table: Path, device: str | None, **options: Any) -> None:
@@ -31,10 +38,7 @@ def print_predictions(run: Path, table: Path, device: str | None, **options: Any
         frame = predictions(read_run(run, None, choose_device(device or "auto")), table, **options)
     used = int((frame["interventions"] != "").sum())
     if used:
-        print(
-            f"Concept cells acted as interventions in {used:,} row(s). --no-interventions ignores them.",
-            file=sys.stderr,
-        )
+        tell(f"Concept cells acted as interventions in {used:,} row(s). --no-interventions ignores them.")
     _print_csv(frame)
 
 
@@ -53,16 +57,18 @@ def review_run(
     overwrite: bool,
     device: str | None,
 ) -> None:
+    if namer and not words:
+        raise InputError("--suggest-with names the model for --suggest WORDS. Pass that too.")
     fitted = read_run(run, None, choose_device(device or "auto"), heads_only=True)
     out = out or (run if overwrite else None)
     if out:
-        check_destination(out, overwrite)
+        check_destination(out, FILES, overwrite)
     model = around(fitted)
     if file or not words:
         model = model.review(**read_review(file or run / "review.json", fitted))
     if words:
         for name, suggestion in model.suggest_names(read_text(words).splitlines(), namer).items():
-            print(f"{name}: suggested name {suggestion!r}")
+            say(f"{name}: suggested name {suggestion!r}")
     here = run.resolve()
     folder = out or claim_new_folder(here.with_name(f"{here.name}-reviewed"))
     print_summary(model.save(folder, overwrite=overwrite), model.metrics_)

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from .mnist import read_mnist
+from .splits import shuffled_parts
 from .task import Split, Task
 
 
@@ -32,7 +33,7 @@ def small_digit_pools(_: Path | None, random: np.random.Generator) -> Pools:
     from sklearn.datasets import load_digits
 
     data = load_digits()
-    parts = np.split(random.permutation(len(data.target)), [1300])
+    parts = shuffled_parts(len(data.target), [1300], random)
     train, test = (DigitPool(data.images[rows], data.target[rows], 16, 5000) for rows in parts)
     return train, None, test
 
@@ -40,7 +41,7 @@ def small_digit_pools(_: Path | None, random: np.random.Generator) -> Pools:
 def mnist_pools(data: Path | None, random: np.random.Generator) -> Pools:
     """As in Appendix C.1 of the paper."""
     (images, digits), test = (read_mnist(data, part) for part in ("train", "t10k"))
-    fit, held = np.split(random.permutation(len(digits)), [len(digits) * 4 // 5])
+    fit, held = shuffled_parts(len(digits), [len(digits) * 4 // 5], random)
     return (
         DigitPool(images[fit], digits[fit], 255, 10_000),
         DigitPool(images[held], digits[held], 255, 2_000),

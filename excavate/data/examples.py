@@ -1,17 +1,20 @@
 """Sets of examples on disk: folders of images or texts, tables, and libraries of concepts made of those."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from ..errors import InputError
-from .cells import ConceptColumn, as_keys
+from ..errors import InputError, note
+from .categories import ConceptColumn, classes_of
 from .images import IMAGE_SUFFIXES
-from .own import image_paths, numbers_parsed, texts
-from .tables import Table, close_matches, fold, read_table
+from .names import close_matches, fold
+from .numbers import Notation, Numbers
+from .own import image_paths, texts
+from .tables import Table, read_table
 
 _ROWS = (".csv", ".tsv", ".xlsx", ".parquet", ".json", ".jsonl", ".npy")
 
@@ -35,6 +38,13 @@ def read_text(path: Path) -> str:
         raise InputError(f"Cannot read {path} as UTF-8 text: {error}") from error
 
 
+def _noted_table(path: Path, wanted: list[str]) -> Table:
+    table = read_table(path, wanted)
+    for line in table.notes:
+        note(f"{path.name}: {line}")
+    return table
+
+
 def joined(parts: list[Any]) -> Any:
     if all(isinstance(part, list) for part in parts):
         return [item for part in parts for item in part]
@@ -51,7 +61,20 @@ class ExampleReader:
     image_column: str | None = None
     text_column: str | None = None
     features: list[str] = field(default_factory=list)
+    decimal: str | None = None
     _guessed: bool = False
+    _has_read_a_table: bool = False
+
+    def __post_init__(self) -> None:
+        if sum(map(bool, (self.image_column, self.text_column, self.features or self.decimal))) > 1:
+            raise InputError("Pass only one of --image-column, --text-column and --features (with its --decimal).")
+
+    def refuse_unused_options(self) -> None:
+        """To be called once all the examples are read."""
+        if not self._has_read_a_table and (self.image_column or self.text_column or self.features or self.decimal):
+            raise InputError(
+                "An option describes a table's columns, but none of the examples is a table. Leave it out."
+            )
 
     def read(self, path: Path) -> Any:
         """A folder with its subfolders, where a text file is one example; or one file, where a line is."""
@@ -73,7 +96,10 @@ class ExampleReader:
         return found
 
     def _table(self, path: Path, *more: str) -> Table:
-        return read_table(path, [name for name in (self.image_column, self.text_column, *self.features, *more) if name])
+        self._has_read_a_table = True
+        return _noted_table(
+            path, [name for name in (self.image_column, self.text_column, *self.features, *more) if name]
+        )
 
     def _rows(self, path: Path) -> Any:
         if path.suffix.lower() != ".npy":
@@ -92,7 +118,9 @@ class ExampleReader:
         self.features = table.columns(self.features or ["*"], taken)
         if self._guessed and self.features != [name for name in table.cells if name in self.features]:
             raise InputError(f"{table.path.name} has its columns in another order. Give the model's with --features.")
-        values = numbers_parsed(table.cells[self.features], None, set(self.features))
+        notation = Notation(table.cells[self.features], self.decimal, table.separator)
+        columns = {name: Numbers().values(column, notation) for name, column in notation.cells.items()}
+        values = pd.DataFrame(columns, table.cells.index)
         if values.isna().any(axis=None):
             row, column = np.argwhere(values.isna().to_numpy())[0]
             raise InputError(f"{table.path.name}, row {values.index[row]}: {self.features[column]!r} is empty.")
@@ -124,8 +152,10 @@ class ExampleReader:
         """A table's rows that have a class, and the class of each."""
         whole = self._table(path, label)
         label = whole.column(label)
-        table = Table(whole.cells[as_keys(whole.cells[label]).notna().to_numpy()], whole.path)
-        return self._of_table(table, [label]), as_keys(table.cells[label]).tolist()
+        classes = classes_of(whole.cells[label], as_written=False)
+        if classes.hasnans:
+            note(f"{path.name}: left out {classes.isna().sum():,} row(s) with no label")
+        return self._of_table(replace(whole, cells=whole.cells[classes.notna()]), [label]), classes.dropna().tolist()
 
     def groups(self, text: str) -> list[list[int]]:
         """The features' numbers, from names as in ``a,b;c,d``."""
@@ -158,7 +188,7 @@ def concept_called(name: str, names: list[str]) -> str | None:
 
 def with_hierarchy(library: dict[str, Any], path: Path) -> dict[str, Any]:
     """Nest the concepts as a table with the columns ``parent`` and ``child`` says. A parent may be a new name."""
-    table = read_table(path, ["parent", "child"])
+    table = _noted_table(path, ["parent", "child"])
     pairs = table.cells[[table.column("parent"), table.column("child")]].dropna().astype(str)
     if pairs.empty:
         raise InputError(f"{path.name} has no row with both a parent and a child.")

@@ -14,27 +14,49 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 from excavate_kernels.arrays import as_tensor, is_device_array
 
 from ..errors import InputError
-from .streamed import MOST_BYTES_HELD, Streamed
+from .names import by_name, frame_names, numbered_names
+from .streamed import MOST_BYTES_HELD, Streamed, as_floats
 
 MOST_CONCEPTS, MOST_CLASSES = 2000, 50_000
+_PRECISION_ROWS = 200
 
 
-def read_numbers(values: Any, name: str, *, keep_integers: bool = False) -> Tensor:
+def read_numbers(values: Any, name: str, *, keep_integers: bool = False, precise: bool = False) -> Tensor:
+    """As float32, or as float64 if ``precise``."""
     if hasattr(values, "toarray"):
         raise InputError(f"{name} is sparse. Pass {name}.toarray(), after reducing its width if need be.")
     try:
-        if hasattr(values, "to_numpy"):  # pandas, whose own missing value is not NaN
+        if hasattr(values, "astype") and hasattr(values, "to_numpy"):  # pandas, whose own missing value is not NaN
             values = values.astype("float64")
         numbers = as_tensor(values, name)
     except (TypeError, ValueError) as error:
         raise InputError(f"{name} must be a rectangular array of numbers: {error}") from error
-    return numbers if keep_integers and not numbers.is_floating_point() else numbers.float()
+    return as_floats(numbers, keep_integers=keep_integers, precise=precise)
 
 
-def read_features(X: Any, name: str = "X", *, keep_integers: bool = False, first_row: int = 0) -> Tensor:
+def needs_float64(X: Any) -> bool:
+    """Whether float32 would blur some feature, as it does to timestamps, whose offset is far above their spread."""
+    if isinstance(X, Streamed):
+        sample = X.fetch(torch.arange(0, len(X), max(1, len(X) // _PRECISION_ROWS)))
+    else:
+        sample = as_tensor(X, "X")
+        sample = sample[:: max(1, len(sample) // _PRECISION_ROWS)]
+    if sample.dtype not in (torch.float64, torch.int64, torch.int32) or sample.ndim != 2:
+        return False
+    # Medians, so that neither a sentinel nor an outlier hides the spread.
+    values = sample.double()
+    steps = (values - values.median(0).values).abs()
+    spread = steps.where(steps > 0, torch.nan).nanquantile(0.1, 0, interpolation="lower")
+    rounding = (values - values.float()).abs()
+    return bool((rounding.where(rounding > 0, torch.nan).nanmedian(0).values > 1e-3 * spread).any())
+
+
+def read_features(
+    X: Any, name: str = "X", *, keep_integers: bool = False, precise: bool = False, first_row: int = 0
+) -> Tensor:
     if isinstance(X, Streamed):  # it was checked when it was made
-        return cast(Tensor, X.typed(keep_integers))
-    x = read_numbers(X, name, keep_integers=keep_integers)
+        return cast(Tensor, X.typed(keep_integers, precise))
+    x = read_numbers(X, name, keep_integers=keep_integers, precise=precise)
     if x.ndim < 2 or x.numel() == 0:
         raise InputError(f"{name} must be [N, features] or [N, channels, H, W] and not empty, got {list(x.shape)}.")
     if not all(extreme.isfinite() for extreme in x.aminmax()):
@@ -69,18 +91,36 @@ def read_states(values: Any, name: str, rows: int, columns: int | None = None) -
     return states
 
 
-def held_out_count(rows: int) -> int:
-    """A fifth of few rows, and a tenth of many."""
-    return min(rows // 5, max(rows // 10, 400))
+def read_named_states(
+    values: Any, name: str, rows: int, given: Sequence[str] | None, prefix: str
+) -> tuple[Tensor, list[str]]:
+    """States, and their names: those ``given``, else a data frame's own, else numbered ones.
 
-
-def column_names(values: Any, given: Sequence[str] | None, count: int, prefix: str) -> list[str]:
-    """The names given, else a data frame's own, else numbered ones."""
-    names = getattr(values, "columns", None) if given is None else given
-    names = [f"{prefix} {i + 1}" for i in range(count)] if names is None else [str(name) for name in names]
+    Names that are given pick a frame's columns if it has them all, and otherwise replace its own.
+    """
+    own = frame_names(values)
+    if own and given is not None and set(own) & set(given):
+        if set(given) != set(own):
+            raise InputError(f"{name} has the columns {own}, but the names given are {list(given)}. Give one or other.")
+        values = by_name(values, list(given), name)
+    states = read_states(values, name, rows)
+    count = states.shape[1]
+    names = (own or numbered_names(prefix, count)) if given is None else [str(each) for each in given]
     if len(names) != count or len(set(names)) != count:
         raise InputError(f"Expected {count} distinct names for the {prefix} columns, got {names}.")
-    return names
+    return states, names
+
+
+def are_measurements(values: np.ndarray, counts: np.ndarray) -> bool:
+    """Whether distinct numbers, each on ``counts`` rows, are prices or the like and not the numbers of classes."""
+    values = values[~np.isnan(values)]
+    if (values % 1).any():
+        return len(values) > 20
+    if len(values) <= 50:
+        return False
+    scattered = np.ptp(values) > 1.5 * len(values)
+    thinly_filled = (counts <= 2).mean() > 0.1
+    return bool((thinly_filled and (scattered or counts.mean() < 10)) or (scattered and counts.mean() < 10))
 
 
 def _label_values(y: Any, rows: int) -> np.ndarray:
@@ -111,7 +151,7 @@ class Classes:
 
     @classmethod
     def of(cls, y: Any, rows: int) -> Classes:
-        values = np.unique(_label_values(y, rows))
+        values, counts = np.unique(_label_values(y, rows), return_counts=True)
         if len(values) < 2:
             raise InputError(f"y has only one class ({values[0]}). A task needs at least two.")
         if len(values) > rows / 2:
@@ -120,6 +160,12 @@ class Classes:
             )
         if len(values) > MOST_CLASSES:
             raise InputError(f"y has {len(values):,} classes, and the limit is {MOST_CLASSES:,}. Group them.")
+        is_declared = str(getattr(y, "dtype", "")) == "category"
+        if values.dtype.kind in "iuf" and not is_declared and are_measurements(values.astype(float), counts):
+            raise InputError(
+                f"y has {len(values):,} different numbers in {rows:,} rows, so it is a measurement and not a class "
+                "label. Put it into a few bins first. If they are classes, pass them as text."
+            )
         return cls(values, isinstance(y, Tensor))
 
     def describe(self) -> dict[str, Any]:

@@ -9,6 +9,10 @@ from torch import Tensor
 MOST_BYTES_HELD = 1 << 30  # of inputs, as float32
 
 
+def as_floats(x: Tensor, *, keep_integers: bool, precise: bool) -> Tensor:
+    return x if keep_integers and not x.is_floating_point() else x.to(torch.float64 if precise else torch.float32)
+
+
 @dataclass(frozen=True)
 class Streamed:
     """As much of a CPU tensor's interface as batching needs."""
@@ -16,6 +20,7 @@ class Streamed:
     fetch: Callable[[Tensor], Tensor]
     shape: torch.Size
     keep_integers: bool = False
+    precise: bool = False
     device = torch.device("cpu")
 
     def __len__(self) -> int:
@@ -26,8 +31,7 @@ class Streamed:
         return 4 * self.shape.numel()
 
     def __getitem__(self, rows: Tensor) -> Tensor:
-        x = self.fetch(rows.cpu())
-        return x if self.keep_integers and not x.is_floating_point() else x.float()
+        return as_floats(self.fetch(rows.cpu()), keep_integers=self.keep_integers, precise=self.precise)
 
     def index_select(self, _: int, rows: Tensor) -> Tensor:
         return self[rows]
@@ -38,5 +42,5 @@ class Streamed:
     def to(self, _: torch.device) -> "Streamed":
         return self
 
-    def typed(self, keep_integers: bool) -> "Streamed":
-        return replace(self, keep_integers=keep_integers)
+    def typed(self, keep_integers: bool, precise: bool = False) -> "Streamed":
+        return replace(self, keep_integers=keep_integers, precise=precise)

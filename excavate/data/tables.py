@@ -3,42 +3,32 @@
 from __future__ import annotations
 
 import csv
-import difflib
-import io
-import itertools
 import json
-import unicodedata
+import math
+import re
 import zipfile
 import zlib
-from collections import Counter
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from pyarrow import ArrowException, parquet
 from python_calamine import CalamineError
 
 from ..errors import InputError
+from .cells import as_cells
+from .delimited import read_delimited, text_lines
+from .layout import HEAD, named, skipping, under_header
+from .limits import require_parsable, require_size
+from .names import close_matches, find_name, fold
 
-MOST_CELLS = 500_000_000
-_HEAD = 50  # rows in which the header is looked for
-_SEPARATORS = ",;\t|"
-
-
-def fold(text: str) -> str:
-    """The form in which names and categories are compared: letter case and spacing do not count."""
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
-
-
-def close_matches(name: str, known: Iterable[str]) -> str:
-    spelled = {fold(each): each for each in known}
-    close = [spelled[each] for each in difflib.get_close_matches(fold(name), spelled, cutoff=0.55)]
-    if close:
-        return f"Did you mean {' or '.join(map(repr, close))}?"
-    return f"There are {', '.join(map(repr, list(spelled.values())[:12]))}{'…' if len(spelled) > 12 else '.'}"
+_DELIMITED, _RECORDS = (".csv", ".tsv", ".txt", ".tab"), (".json", ".jsonl", ".ndjson")
+_WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
+_DAMAGE = (OSError, ValueError, LookupError, EOFError, csv.Error, zipfile.BadZipFile, zlib.error)
 
 
 @dataclass(frozen=True)
@@ -47,14 +37,11 @@ class Table:
 
     cells: pd.DataFrame
     path: Path
+    notes: list[str] = field(default_factory=list)  # of the rows that were skipped, or short
+    separator: str | None = None
 
     def find(self, name: str) -> str | None:
-        if name in self.cells:
-            return name
-        matches = [column for column in self.cells if fold(column) == fold(name)]
-        if len(matches) > 1:
-            raise InputError(f"{name!r} could be column {matches[0]!r} or {matches[1]!r}. Spell it exactly.")
-        return matches[0] if matches else None
+        return name if name in self.cells else find_name(name, self.cells)
 
     def column(self, name: str) -> str:
         found = self.find(name)
@@ -64,9 +51,11 @@ class Table:
 
     def fingerprint(self, columns: list[str]) -> int:
         """Changes if these columns' cells, or the order of the rows, do."""
-        return zlib.crc32(
-            pd.util.hash_pandas_object(self.cells[self.columns(columns)], index=False).to_numpy().tobytes()
-        )
+        cells = self.cells[self.columns(columns)]
+        # Stored fingerprints are of whole numbers with gaps as floats.
+        with_gaps = [name for name, kind in cells.dtypes.items() if kind.kind in "iu" and cells[name].hasnans]
+        hashes = pd.util.hash_pandas_object(cells.astype(dict.fromkeys(with_gaps, "float64")), index=False)
+        return zlib.crc32(hashes.to_numpy().tobytes())
 
     def columns(self, names: Iterable[str], taken: Collection[str] = ()) -> list[str]:
         """A name may also be a pattern such as ``has_*``, or an ``.npz`` array. Those pass over ``taken``."""
@@ -80,25 +69,45 @@ class Table:
         return list(dict.fromkeys(found))
 
 
+def check_reading_options(path: Path, sheet: str | None, encoding: str | None) -> None:
+    """Refuse those that mean nothing for this kind of file."""
+    if sheet is not None and path.suffix.lower() not in _WORKBOOKS:
+        raise InputError(f"--sheet is for workbooks, and {path.name} is none. Leave it out.")
+    if encoding is not None and path.suffix.lower() not in _DELIMITED + _RECORDS:
+        raise InputError(f"--encoding is for text files, and {path.name} is none. Leave it out.")
+
+
 def read_table(
-    path: Path, wanted: Collection[str] = (), *, sheet: str | None = None, encoding: str | None = None
+    path: Path,
+    wanted: Collection[str] = (),
+    *,
+    sheet: str | None = None,
+    encoding: str | None = None,
+    all_rows: bool = False,
 ) -> Table:
-    """``wanted`` names some columns, which tell the header from any title above it."""
+    """Read any kind of table file.
+
+    Args:
+        wanted: The names of some columns, which tell the header from any title above it.
+        all_rows: Keep rows of totals and units.
+    """
     names, suffix = {fold(name) for name in wanted}, path.suffix.lower()
+    notes: list[str] = []
+    separator = None
     if not path.is_file():
         raise InputError(f"There is no file {path}.")
     try:
-        if suffix in (".csv", ".tsv", ".txt", ".tab"):
-            cells = _under_header(_split_text(_decoded(path, encoding), names), names)
-        elif suffix in (".xlsx", ".xlsm", ".xls", ".ods"):
-            cells = _under_header(_read_sheet(path, sheet, names), names)
-        elif suffix in (".json", ".jsonl", ".ndjson"):
-            cells = _numbered(_read_records(_decoded(path, encoding).read()))
+        if suffix in _DELIMITED:
+            grid, separator = read_delimited(path, names, encoding)
+            cells = under_header(grid, names, notes, all_rows=all_rows)
+        elif suffix in _WORKBOOKS:
+            cells = under_header(_read_sheet(path, sheet, names), names, notes, all_rows=all_rows)
+        elif suffix in _RECORDS:
+            cells = _numbered(_read_records(path, encoding), notes)
         elif suffix in (".parquet", ".pq"):
-            frame = pd.read_parquet(path)
-            cells = _numbered(frame.reset_index(drop=frame.index.names == [None]))
+            cells = _numbered(_read_parquet(path), notes)
         elif suffix == ".npz":
-            cells = _numbered(_read_arrays(path))
+            cells = _numbered(_read_arrays(path), notes)
         else:
             raise InputError(f"Cannot read {path.name}: expected .csv, .tsv, .json, .jsonl, .parquet, .xlsx or .npz.")
     except InputError:
@@ -108,56 +117,37 @@ def read_table(
             f"{path.name} is not {encoding or 'UTF-8'} text. Save it as UTF-8, or name its encoding, as in "
             "--encoding cp1252 or --encoding utf-16."
         ) from error
-    except (OSError, ValueError, LookupError, EOFError, csv.Error, zipfile.BadZipFile, CalamineError) as error:
+    except MemoryError as error:
+        raise InputError(f"{path.name} does not fit in memory. Use fewer rows or columns.") from error
+    except (*_DAMAGE, ArrowException, CalamineError) as error:
         raise InputError(f"Cannot read {path.name}: {str(error).strip()}") from error
     if cells.empty:
         raise InputError(f"{path.name} has no rows of data.")
-    return Table(cells, path)
+    return Table(cells, path, notes, separator)
 
 
-def _decoded(path: Path, encoding: str | None) -> io.StringIO:
-    return io.StringIO(path.read_bytes().decode(encoding or "utf-8").removeprefix("\N{BYTE ORDER MARK}"), newline=None)
+def _numbered(frame: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
+    frame = frame.set_axis(range(1, len(frame) + 1))
+    cells = named([as_cells(column) for _, column in frame.items()], [str(name).strip() for name in frame])
+    return skipping(cells, cells.isna().all(axis=1), "as empty", notes)
 
 
-def _require_size(rows: int, columns: int) -> None:
-    if rows * columns > MOST_CELLS:
-        raise InputError(
-            f"The table has {rows:,} × {columns:,} cells, and the limit is {MOST_CELLS:,}. Use fewer rows."
-        )
-
-
-def _split_text(text: io.StringIO, wanted: set[str]) -> pd.DataFrame:
-    head = list(itertools.islice((line for line in text if line.strip()), 4 * _HEAD))
-    if "\0" in "".join(head):
-        raise UnicodeError
-
-    def records(separator: str) -> list[list[str]]:
-        return list(csv.reader((line[:100_000] for line in head), delimiter=separator, skipinitialspace=True))
-
-    def merit(separator: str) -> tuple[int, int, int]:
-        rows = records(separator)
-        width, count = Counter(map(len, rows)).most_common(1)[0]
-        return max(len(wanted & set(map(fold, row))) for row in rows), count * (width > 1), width
-
-    if not head:
-        return pd.DataFrame()
-    separator = max(_SEPARATORS, key=merit)
-    width = max(line.count(separator) + 1 if len(line) > 100_000 else 0 for line in head)
-    width = max(width, *map(len, records(separator)))
-    _require_size(len(head) + sum(1 for _ in text), width)
-    text.seek(0)
-    return pd.read_csv(
-        text,
-        sep=separator,
-        names=range(width),
-        dtype=str,
-        na_filter=False,
-        skip_blank_lines=False,
-        skipinitialspace=True,
-    )
+def _check_workbook(path: Path) -> None:
+    """A small file can unpack to a huge one, and one stray cell far away makes a sheet of billions."""
+    if not zipfile.is_zipfile(path):
+        return require_parsable(path.stat().st_size)
+    with zipfile.ZipFile(path) as archive:
+        require_parsable(sum(member.file_size for member in archive.infolist()))
+        for name in (name for name in archive.namelist() if name.startswith("xl/worksheets/sheet")):
+            with archive.open(name) as sheet:
+                corner = re.search(rb'dimension ref="\w+:([A-Z]+)(\d+)"', sheet.read(4096))
+            if corner:
+                columns = sum((letter - ord("@")) * 26**place for place, letter in enumerate(corner[1][::-1]))
+                require_size(int(corner[2]), columns)
 
 
 def _read_sheet(path: Path, sheet: str | None, wanted: set[str]) -> pd.DataFrame:
+    _check_workbook(path)
     with pd.ExcelFile(path, engine="calamine") as book:
         names = [str(name) for name in book.sheet_names]
         if sheet is not None and sheet not in names:
@@ -167,47 +157,79 @@ def _read_sheet(path: Path, sheet: str | None, wanted: set[str]) -> pd.DataFrame
             for name in ([sheet] if sheet else names)
         }
     fitting = [
-        name for name, grid in grids.items() if wanted & {fold(str(cell)) for cell in grid[:_HEAD].to_numpy().flat}
+        name for name, grid in grids.items() if wanted & {fold(str(cell)) for cell in grid[:HEAD].to_numpy().flat}
     ]
     if len(fitting) > 1:
         raise InputError(f"Sheets {fitting[0]!r} and {fitting[1]!r} of {path.name} both fit. Choose one with --sheet.")
     return grids[fitting[0]] if fitting else max(grids.values(), key=len)
 
 
-def _read_records(text: str) -> pd.DataFrame:
+def _read_json(text: str) -> Any:
+    """One document, or a list of those on each line."""
     try:
-        content = json.loads(text)
+        return json.loads(text)
     except json.JSONDecodeError as error:
         if error.msg != "Extra data":
             raise
-        content = []
-        for number, line in enumerate(text.split("\n"), 1):
-            try:
-                content += [json.loads(line)] if line.strip() else []
-            except json.JSONDecodeError as error:
-                raise ValueError(f"line {number} is not JSON: {error.msg}") from error
+    content = []
+    for number, line in enumerate(text.split("\n"), 1):
+        try:
+            content += [json.loads(line)] if line.strip() else []
+        except json.JSONDecodeError as error:
+            raise ValueError(f"line {number} is not JSON: {error.msg}") from error
+    return content
+
+
+def _read_records(path: Path, encoding: str | None) -> pd.DataFrame:
+    """As objects, since pandas would turn whole numbers with a gap among them into floats."""
+    require_parsable(path.stat().st_size)
+    content = _read_json("".join(text_lines(path, encoding)))
     if isinstance(content, dict):
         if {"columns", "data"} <= content.keys():
-            return pd.DataFrame(content["data"], columns=content["columns"])
+            return pd.DataFrame(content["data"], columns=content["columns"], dtype=object)
         lists = [
             value for value in content.values() if isinstance(value, list) and value and isinstance(value[0], dict)
         ]
         if not lists and all(isinstance(value, list | dict) for value in content.values()):
-            return pd.DataFrame(content)
+            require_size(max(map(len, content.values()), default=0), len(content))
+            return pd.DataFrame(content, dtype=object)
         content = lists[0] if len(lists) == 1 else [content]
     if not isinstance(content, list) or not all(isinstance(record, dict) for record in content):
         raise ValueError("expected a list of objects, one for each row")
-    return pd.DataFrame(content)
+    require_size(len(content), len(set().union(*content)))
+    return pd.DataFrame(content, dtype=object)
+
+
+def _read_parquet(path: Path) -> pd.DataFrame:
+    metadata = parquet.read_metadata(path)
+    groups = map(metadata.row_group, range(metadata.num_row_groups))
+    values = sum(group.column(number).num_values for group in groups for number in range(group.num_columns))
+    require_size(metadata.num_rows, math.ceil(values / max(metadata.num_rows, 1)))  # each item of a list is a cell
+    frame = pd.read_parquet(path, dtype_backend="numpy_nullable")
+    return frame.reset_index(drop=frame.index.names == [None])
+
+
+def _array_shapes(archive: zipfile.ZipFile) -> dict[str, list[int]]:
+    shapes = {}
+    for name in archive.namelist():
+        with archive.open(name) as file:
+            is_first_version = np.lib.format.read_magic(file) == (1, 0)
+            read = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
+            shapes[name.removesuffix(".npy")] = list(read(file)[0])
+    return shapes
 
 
 def _read_arrays(path: Path) -> pd.DataFrame:
     if not zipfile.is_zipfile(path):
         raise ValueError("it is not an archive written by numpy.savez")
     with np.load(path, allow_pickle=False) as archive:
+        shapes = _array_shapes(archive.zip)
+        lengths = {shape[0] if len(shape) in (1, 2) else None for shape in shapes.values()}
+        rows = lengths.pop() if len(lengths) == 1 else None
+        if rows is None:
+            raise ValueError(f"each array must be [N] or [N, columns] with the same N, got {shapes}")
+        require_size(rows, sum(math.prod(shape[1:]) for shape in shapes.values()))
         arrays = dict(archive)
-    shapes = {name: list(array.shape) for name, array in arrays.items()}
-    if len({tuple(shape[:1]) for shape in shapes.values()}) != 1 or any(len(s) not in (1, 2) for s in shapes.values()):
-        raise ValueError(f"each array must be [N] or [N, columns] with the same N, got {shapes}")
     return pd.concat(
         [
             pd.DataFrame(array, columns=[f"{name}[{j}]" for j in range(array.shape[1])] if array.ndim == 2 else [name])
@@ -215,70 +237,3 @@ def _read_arrays(path: Path) -> pd.DataFrame:
         ],
         axis=1,
     )
-
-
-def _cell_text(value: Any) -> str:
-    if isinstance(value, bytes):
-        return value.decode()
-    return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
-
-
-def as_cells(column: pd.Series) -> pd.Series:
-    """Numbers where the file says that all are, else text. An empty cell is NaN."""
-    if not isinstance(column.dtype, pd.StringDtype):
-        column = column.astype(object) if column.dtype == "category" else column
-        column = (
-            column.mask(column.map(lambda cell: isinstance(cell, str) and not cell))
-            if column.dtype == object
-            else column
-        )
-        column = column.infer_objects()
-        if column.dtype.kind in "iuf":
-            return column if isinstance(column.dtype, np.dtype) else column.astype("float64")
-        column = column.astype(object).map(_cell_text, na_action="ignore")
-    text = column.astype("str").str.strip()
-    return text.mask(text == "")
-
-
-def _named(columns: list[pd.Series], names: list[str]) -> pd.DataFrame:
-    names = [name or f"Unnamed {position}" for position, name in enumerate(names, 1)]
-    repeated = [name for name, count in Counter(names).items() if count > 1]
-    if repeated:
-        raise InputError(f"Two columns are named {repeated[0]!r}. Rename one.")
-    return pd.DataFrame(dict(zip(names, columns, strict=True))).dropna(how="all")
-
-
-def _numbered(frame: pd.DataFrame) -> pd.DataFrame:
-    _require_size(*frame.shape)
-    frame = frame.set_axis(range(1, len(frame) + 1))
-    return _named([as_cells(column) for _, column in frame.items()], [str(name).strip() for name in frame])
-
-
-def _under_header(grid: pd.DataFrame, wanted: set[str]) -> pd.DataFrame:
-    """The table within a grid that may have a title above it, notes below it, and empty rows and columns."""
-    grid = grid.set_axis(range(1, len(grid) + 1))
-    rows = ((number, [_cell_text(cell).strip() for cell in row]) for number, *row in grid.itertuples(name=None))
-    head = dict(itertools.islice(((number, row) for number, row in rows if any(row)), _HEAD))
-    if not head:
-        return pd.DataFrame()
-    widest = max(sum(map(bool, row)) for row in head.values())
-    header = max(head, key=lambda n: (len(wanted & set(map(fold, head[n]))), 2 * sum(map(bool, head[n])) > widest, -n))
-    names, columns = head[header], [as_cells(column) for _, column in grid.loc[header + 1 :].items()]
-    last_named = max(position for position, name in enumerate(names) if name)
-    for column in columns[last_named + 1 :]:
-        if column.notna().any():
-            raise InputError(
-                f"Row {column.first_valid_index()} has more cells than the header has names. Name the column, or "
-                "quote any text that holds the separator."
-            )
-    kept = [position for position, name in enumerate(names) if name or columns[position].notna().any()]
-    names = [" ".join(names[position].split()) for position in kept]
-    cells = _named([columns[position] for position in kept], names)
-    repeats_header = np.all([column == name for (_, column), name in zip(cells.items(), names, strict=True) if name], 0)
-    cells = cells[~repeats_header]
-    # Notes below the table fill only the first column. If that column is an input, they must also stand apart.
-    only_first = (cells.notna().sum(axis=1) == 1) & cells.iloc[:, 0].notna()
-    notes = only_first[::-1].cummin()[::-1]
-    if fold(names[0]) in wanted or len(names) == 1:
-        notes &= (notes & (cells.index.diff() > 1)).cummax() & (only_first.mean() < 0.5)
-    return cells[~notes] if wanted else cells

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from .splits import shuffled_parts
+
 
 @dataclass(frozen=True)
 class Split:
@@ -20,8 +22,8 @@ class Split:
 
     def cut(self, ends: Sequence[float], random: np.random.Generator) -> list["Split"]:
         """Shuffled, and cut at these shares of the rows."""
-        order = random.permutation(len(self.y))
-        return [self.take(rows) for rows in np.split(order, [int(end * len(order)) for end in ends])]
+        count = len(self.y)
+        return [self.take(rows) for rows in shuffled_parts(count, [int(end * count) for end in ends], random)]
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Task:
     held_out: np.ndarray | None = None  # which training rows confirm discoveries, where there is no validation split
     source: dict[str, Any] | None = None  # how a table was read, for reading more like it
     notes: list[str] = field(default_factory=list)
+    meanings: dict[str, Any] | None = None  # of a table's features, as decided on all its rows
 
 
 def one_hot(values: np.ndarray, count: int) -> np.ndarray:

@@ -25,6 +25,7 @@ class Definition:
     epochs: int = 300
     subconcepts: bool = True
     photos: bool = False
+    needs_files: bool = True
 
     def arguments(self, schedule: str) -> dict[str, Any]:
         """What ``Excavator`` takes for this task, unless the user says otherwise."""
@@ -37,7 +38,7 @@ class Definition:
 
 
 TASKS = {
-    "digits-add": Definition(partial(addition_task, small_digit_pools)),
+    "digits-add": Definition(partial(addition_task, small_digit_pools), needs_files=False),
     "mnist-add": Definition(partial(addition_task, mnist_pools)),
     "dsprites": Definition(dsprites_task, batch_size=256),
     "cub": Definition(cub_task, batch_size=128, epochs=150, photos=True),

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from excavate_kernels.arrays import like
 
+from ..data.identity import row_keys
 from ..data.inputs import Classes, read_features, read_numbers, read_states
 from ..errors import InputError
 from ..seeding import seeded
@@ -64,6 +65,6 @@ def discover(
     if unseen is not None and not unseen.any():
         raise InputError("held_out marks no rows. Leave it out, or mark about a tenth of them.")
     with seeded(seed, device), torch.autocast(device.type, enabled=False):
-        evidence = Evidence(mixed, chances, features, classes, unseen)
+        evidence = Evidence(mixed, chances, features, classes, unseen, keys=row_keys(features))
         found = split_concepts(evidence, method, max_concepts=checked_limit(max_concepts))
     return replace(found, labels=like(found.labels, embeddings))

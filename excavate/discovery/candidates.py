@@ -9,6 +9,7 @@ from torch import Tensor
 
 from excavate_kernels import kmeans_sweep
 
+from ..data.splits import two_samples
 from ..seeding import draw_seed
 from .discriminant import Discriminant
 from .geometry import Axis, Exclusivity, alike_but_for_means, cluster_means, dips_between, is_product, recurrence
@@ -94,8 +95,7 @@ def _recurring(
     n, device = len(rows.rows), trusted.device
     ks = range(2, min(settings.max_clusters, n // (2 * MIN_CLUSTER)) + 1)
     half = min(n // 2, _SWEEP_ROWS)
-    order = torch.randperm(n, device=device)
-    first, second = order[:half], order[half : 2 * half]
+    first, second = two_samples(n, half, device)
     seed = draw_seed(device)
     sweeps = kmeans_sweep(
         [view[first] for view in real + null], ks, n_init=_RESTARTS, silhouette_rows=_SILHOUETTE_ROWS, seed=seed

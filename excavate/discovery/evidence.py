@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-_MOST_FEATURES = 2048
+MOST_FEATURES = 2048  # of inputs that discovery looks at
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """All that discovery is shown, on one device."""
+    """All that discovery is shown. All but the inputs are on one device."""
 
     embeddings: Tensor  # [N, C, E]
     probabilities: Tensor  # [N, C]
@@ -20,14 +20,15 @@ class Evidence:
     unseen: Tensor | None = None
     magnitude: Tensor | None = None  # [N]: the size of each input, which tells a mark from its absence
     inputs: Tensor | None = None  # [N, D]: what the model was given, if that is a vector
+    keys: Tensor | None = None  # [N]: equal where the inputs are
 
     def take(self, rows: Tensor) -> "Evidence":
-        return Evidence(*(None if part is None else part[rows] for part in vars(self).values()))  # type: ignore[arg-type]
+        return Evidence(*(None if part is None else part[rows.to(part.device)] for part in vars(self).values()))  # type: ignore[arg-type]
 
     @property
     def features(self) -> Tensor:
         """A trained latent has partly memorised the labels, so the inputs serve better where they are vectors."""
-        return self.inputs if self.inputs is not None and self.inputs.shape[1] <= _MOST_FEATURES else self.latent
+        return self.latent if self.inputs is None else self.inputs.to(self.latent.device)
 
     @property
     def trusted(self) -> Tensor:

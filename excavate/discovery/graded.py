@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..data.splits import random_marks
 from .candidates import Partition
 from .evidence import Evidence
 from .geometry import recurrence
@@ -34,7 +35,7 @@ def graded_splits(evidence: Evidence, sets: list[EmbeddingSet], settings: SplitS
     assert evidence.y is not None
     x = standardised(evidence.features)
     classes, strength = functional.one_hot(evidence.y).float(), _RIDGE * x.shape[1]
-    unseen = evidence.unseen if evidence.unseen is not None else torch.rand_like(x[:, 0]) < 0.2
+    unseen = evidence.unseen if evidence.unseen is not None else random_marks(len(x), 0.2, x.device)
     everywhere = _ridge(x, classes, ~unseen, strength)
     splits = []
     for rows in sets:
@@ -52,7 +53,7 @@ def graded_splits(evidence: Evidence, sets: list[EmbeddingSet], settings: SplitS
         pairs = (pairs - _ridge(others, pairs, checking, 1e-6))[checking]
         if not torch.corrcoef(pairs.T)[0, 1] * len(pairs) ** 0.5 > NormalDist().inv_cdf(1 - _CHANCE / len(sets)):
             continue
-        half = torch.rand_like(x[:, 0]) < 0.5
+        half = random_marks(len(x), 0.5, x.device)
         scores = (
             _ridge(x, target, part, strength)[rows.rows, 0] for part in (rows.inside, fitting & half, fitting & ~half)
         )

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..data.splits import random_marks
 from .candidates import Partition
 from .evidence import Evidence
 from .geometry import cluster_means
@@ -64,7 +65,7 @@ def class_groups(evidence: Evidence, settings: SplitSettings) -> Iterator[Partit
     x, K = standardised(evidence.features), int(y.max()) + 1
     means = cluster_means(x, y, K)
     whole = _distances(means)
-    halves = (torch.rand_like(x[:, 0]) < 0.5 for _ in range(_RESAMPLES))
+    halves = (random_marks(len(x), 0.5, x.device) for _ in range(_RESAMPLES))
     resampled = [_distances(cluster_means(x[half], y[half], K)) for half in halves]
     # Dealing each feature out afresh leaves classes as distinct as before, but unrelated.
     unrelated = [_distances(means.gather(0, torch.rand_like(means).argsort(0))) for _ in range(2 * _RESAMPLES)]

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from excavate_kernels import agreement_matrix
 
+from ..data.splits import originals
 from .candidates import Partition
 from .description import cells_of, row_costs
 from .evidence import Evidence
@@ -33,6 +34,26 @@ def split_concepts(
     Args:
         n_provided: Columns after these were discovered earlier, so only their on sides are searched.
     """
+    copies = None if evidence.keys is None else originals(evidence.keys)
+    if copies is None:
+        return _split_distinct(evidence, settings, max_concepts, n_provided)
+    # A row's copies would make any cluster look tight, stable and confirmed, so each input counts once.
+    first, places = copies
+    distinct = evidence.take(first)
+    if evidence.unseen is not None:  # only if none of its copies was trained on
+        trained = torch.zeros_like(first).index_add_(0, places, (~evidence.unseen).long())
+        distinct = replace(distinct, unseen=trained == 0)
+    found = _split_distinct(distinct, settings, max_concepts, n_provided)
+    labels, on = found.labels[places], evidence.probabilities >= 0.5
+    for column, origin in zip(labels.unbind(1), found.origins, strict=True):
+        if origin.parent is not None:
+            column.masked_fill_(on[:, origin.parent] != on[first[places], origin.parent], torch.nan)
+    return replace(found, labels=labels)
+
+
+def _split_distinct(
+    evidence: Evidence, settings: SplitSettings, max_concepts: int | None, n_provided: int | None
+) -> Discovery:
     evidence = replace(evidence, latent=compact(evidence.latent))
     N, device = len(evidence.latent), evidence.latent.device
     sample = evidence.take(torch.randperm(N, device=device)[:_SEARCH_ROWS]) if N > _SEARCH_ROWS else evidence
@@ -62,7 +83,7 @@ def split_concepts(
     concepts = _Concepts(evidence, settings, max_concepts)
     concepts.add(partitions)
     if by_class and evidence.y is not None:
-        concepts.add(class_groups(evidence, settings), max_concepts or most_groups(int(evidence.y.max()) + 1))
+        concepts.add(class_groups(evidence, settings), most_groups(int(evidence.y.max()) + 1))
     concepts.add(extras)
     labels, origins = concepts.labels, concepts.origins
     return Discovery(labels, origins, unexplained, None if origins else _why_none(search, unexplained))
@@ -93,7 +114,8 @@ def _with_graded(
 def _why_none(search: Search, unexplained: float | None) -> str:
     rows, candidates = len(search.trusted), sum(map(len, search.options.values()))
     if rows < 3 * search.settings.min_set_size:
-        return f"{rows} rows are too few: a set needs {search.settings.min_set_size} to be split, and more to be sure."
+        least = search.settings.min_set_size
+        return f"{rows} distinct rows are too few: a set needs {least} to be split, and more to be sure."
     if unexplained is not None and unexplained < EXPLAINED:
         return "The provided concepts already explain the label, and no other clusters stand plainly apart."
     if candidates:

@@ -17,8 +17,9 @@ from torch.utils.data import DataLoader, TensorDataset
 from excavate_cem.capture import Capture, borrowed
 from excavate_cem.feeding import Call, as_call
 
+from ..data.splits import CAV_HELD_OUT
 from ..errors import InputError, as_input_error
-from ..posthoc.cav import HELD_OUT, require_examples
+from ..posthoc.cav import require_examples
 from ..posthoc.store import Store, example_keys
 from ..runs.journal import digest
 from .captum_parts import (
@@ -190,7 +191,7 @@ class TCAV(ConceptInterpreter):
     def _train(self, sets: Sets, x: dict[Concept, Tensor]) -> list[dict[str, Any]]:
         options = self.classifier_kwargs
         if type(self.classifier).__name__ == "DefaultClassifier":
-            trained = train_sets(sets, x, options.get("test_split_ratio", HELD_OUT), options.get("seed", 0))
+            trained = train_sets(sets, x, options.get("test_split_ratio", CAV_HELD_OUT), options.get("seed", 0))
             return [stats | {"classes": [c.id for c in each]} for stats, each in zip(trained, sets, strict=True)]
         results = []
         for concepts in sets:

@@ -15,7 +15,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from ..posthoc.cav import HELD_OUT, separate, training_mask
+from ..data.splits import CAV_HELD_OUT, training_mask
+from ..posthoc.cav import separate
+from ..runs.files import write_whole
 from ..seeding import seeded
 
 _MOST_EXAMPLES = 1000  # of one concept; a kernel's cost grows with their cube
@@ -93,9 +95,8 @@ class CAV:
         content = io.BytesIO()
         torch.save(_plain(saved | {"layer": self.layer, "stats": self.stats, "made_from": self.made_from}), content)
         self.create_cav_dir_if_missing(self.save_path, self.model_id)
-        Path(self.assemble_save_path(self.save_path, self.model_id, self.concepts, self.layer)).write_bytes(
-            content.getbuffer()
-        )
+        path = self.assemble_save_path(self.save_path, self.model_id, self.concepts, self.layer)
+        write_whole(Path(path), content.getvalue())
 
     @staticmethod
     def load(cavs_path: str, model_id: str, concepts: Sequence[Concept], layer: str) -> CAV | None:
@@ -121,7 +122,7 @@ class Classifier(ABC):
 
 
 class DefaultClassifier(Classifier):
-    def train_and_eval(self, dataloader: Any, test_split_ratio: float = HELD_OUT, **kwargs: Any) -> dict[str, Any]:
+    def train_and_eval(self, dataloader: Any, test_split_ratio: float = CAV_HELD_OUT, **kwargs: Any) -> dict[str, Any]:
         x, ids = (torch.cat(part) for part in zip(*dataloader, strict=True))
         self._classes: list[int] = ids.unique().tolist()
         by_class = {each: x[ids == each].float() for each in self._classes}

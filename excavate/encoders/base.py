@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..data.identity import row_keys
 from ..data.inputs import read_features
 from ..errors import InputError
 from .pictures import tensor_picture
@@ -41,6 +42,14 @@ class Encoder:
         """A tensor or text that changes when the rows do."""
         return rows
 
+    def keys(self, rows: Any) -> Tensor:
+        """On the CPU: a number for each row, which is the same for equal inputs."""
+        return row_keys(rows).cpu()
+
+    def unknowns(self, X: Any) -> list[str]:
+        """A note on each thing in ``X`` that training has not prepared the model for."""
+        return []
+
     def describe(self) -> dict[str, Any]:
         """The constructor's arguments, as JSON."""
         raise NotImplementedError
@@ -57,11 +66,13 @@ class Encoder:
 
 
 class Arrays(Encoder):
-    def __init__(self, shape: Sequence[int], keep_integers: bool = False) -> None:
-        self.shape, self.keep_integers = list(shape), keep_integers
+    """Rows stay in float64 if ``precise``, until the backbone has taken their offset away."""
+
+    def __init__(self, shape: Sequence[int], keep_integers: bool = False, precise: bool = False) -> None:
+        self.shape, self.keep_integers, self.precise = list(shape), keep_integers, precise
 
     def read(self, X: Any, name: str) -> Tensor:
-        x = read_features(X, name, keep_integers=self.keep_integers)
+        x = read_features(X, name, keep_integers=self.keep_integers, precise=self.precise)
         if list(x.shape[1:]) != self.shape:
             raise InputError(
                 f"Each row of {name} must have shape {self.shape}, as in training, got {list(x.shape[1:])}."
@@ -69,7 +80,7 @@ class Arrays(Encoder):
         return x
 
     def describe(self) -> dict[str, Any]:
-        return {"shape": self.shape, "keep_integers": self.keep_integers}
+        return {"shape": self.shape, "keep_integers": self.keep_integers, "precise": self.precise}
 
     def feature_name(self, column: int) -> str:
         return f"x[{column}]"

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from excavate_cem import BACKBONES, build_backbone
 
 from ..data.images import is_image_path, longest_side
-from ..data.inputs import read_features
+from ..data.inputs import needs_float64, read_features
 from ..errors import InputError
 from .base import Arrays, Encoder
 from .pretrained import Pretrained
@@ -51,9 +51,13 @@ def _first_item(X: Any) -> Any:
 
 
 def choose_encoder(
-    X: Any, backbone: str | nn.Module | None, schedule: str, device: torch.device
+    X: Any, backbone: str | nn.Module | None, schedule: str, device: torch.device, meanings: Any = None
 ) -> tuple[Encoder, str | nn.Module]:
-    """The encoder for ``X``, and the backbone that is trained on its output."""
+    """The encoder for ``X``, and the backbone that is trained on its output.
+
+    Args:
+        meanings: Those of a data frame's columns, if they are already decided.
+    """
     if backbone == _PAPER_RESNET:
         return encoder_class("Paths")(), _PAPER_RESNET
     pretrained = backbone if isinstance(backbone, str) and backbone not in BACKBONES else None
@@ -71,14 +75,15 @@ def choose_encoder(
         name = pretrained or DEFAULT_TEXT_MODEL
         return encoder_class("Texts")(str(Path(name).absolute()) if Path(name).is_dir() else name, device), "mlp"
 
+    scaled = backbone in (None, "mlp") or getattr(backbone, "builtin_name", None) == "mlp"
     if hasattr(X, "columns") and hasattr(X, "iloc"):
-        encoder = encoder_class("Columns").of(X)
+        encoder = encoder_class("Columns").of(X, meanings, scaled=scaled)
     else:
         # Token numbers must not become floats.
         tokens = isinstance(backbone, nn.Module) and any(
             isinstance(module, nn.Embedding | nn.EmbeddingBag) for module in backbone.modules()
         )
-        encoder = Arrays(read_features(X, keep_integers=True).shape[1:], tokens)
+        encoder = Arrays(read_features(X, keep_integers=True).shape[1:], tokens, scaled and needs_float64(X))
     shape = ["N", *encoder.shape]
     if pretrained and len(shape) == 4:
         return encoder_class("Photos")(pretrained, device), "mlp"

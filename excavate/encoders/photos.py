@@ -13,10 +13,11 @@ from torch import Tensor, nn
 
 from excavate_cem import ImageEncoder
 
-from ..data.images import check_images, read_image
+from ..data.identity import content_key
+from ..data.images import image_keys, read_image
 from ..data.inputs import read_features
+from ..data.names import close_matches
 from ..data.streamed import Streamed
-from ..data.tables import close_matches
 from ..errors import InputError
 from .base import Encoder, Exhibit
 from .pictures import LONGEST_SIDE, as_address, tensor_picture
@@ -27,7 +28,7 @@ def read_paths(X: Any, name: str) -> list[Path]:
     if isinstance(X, str | os.PathLike) or not len(X) or not all(isinstance(each, str | os.PathLike) for each in X):
         raise InputError(f"{name} must be a list of image paths, as in training.")
     paths = [Path(each) for each in X]
-    check_images(paths, range(len(paths)))
+    image_keys(paths)
     return paths
 
 
@@ -51,7 +52,10 @@ def pixels(paths: Sequence[Path], shape: Sequence[int], crop_share: float | None
 
 class Files(Encoder):
     def identity(self, rows: Any) -> Any:
-        return rows if isinstance(rows, Tensor) else repr([(path.name, path.stat().st_size) for path in rows])
+        return rows if isinstance(rows, Tensor) else [content_key(path.read_bytes()) for path in rows]
+
+    def keys(self, rows: Any) -> Tensor:
+        return super().keys(rows) if isinstance(rows, Tensor) else image_keys(rows)
 
     def exhibit(self, rows: Any, x: Tensor, row: int, signs: Sequence[str]) -> Exhibit:
         if isinstance(rows, Tensor):

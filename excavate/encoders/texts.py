@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from excavate_cem import TextEncoder
 
+from ..data.identity import text_keys
 from ..errors import InputError
 from .base import Exhibit, Sign
 from .pretrained import Pretrained
@@ -49,6 +50,9 @@ class Texts(Pretrained):
 
     def identity(self, rows: list[str]) -> str:
         return repr(rows)
+
+    def keys(self, rows: list[str]) -> Tensor:
+        return text_keys(rows)
 
     def describe(self) -> dict[str, Any]:
         return {"name": self.name}

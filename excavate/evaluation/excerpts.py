@@ -11,9 +11,11 @@ from excavate_cem import EDUCE
 from excavate_cem.educe import EDUCEOutput
 from excavate_cem.model import intervene
 
+from ..data.identity import text_keys
+from ..data.splits import divide
 from ..encoders.words import Worded, word_spans
 from .bank import Bank
-from .metrics import empty_metrics, empty_scores, match_bank
+from .metrics import States, empty_metrics, empty_scores, match_bank
 from .scores import share_right
 
 _EXCERPTS_SHOWN, _TEXTS_SHOWN, _CHARACTERS_SHOWN, _MOST_NAMED = 8, 24, 1500, 10_000
@@ -59,7 +61,7 @@ def excerpt_accuracy(read: Read) -> float | None:
 
     found = read.present.nonzero()
     rows, concepts = found[torch.randperm(len(found))[:_MOST_NAMED]].T
-    fit = (torch.randperm(len(read.texts)) % 2 == 0)[rows]
+    fit = torch.isin(rows, divide(text_keys(read.texts), 0.5, seed=0)[0])
     if len(concepts[fit].unique()) < 2 or fit.all():
         return None
     table = read.worded.vectors.cpu()
@@ -74,14 +76,12 @@ def evaluate_excerpts(metrics: dict[str, Any], model: EDUCE, test: Read, on_trai
         bits = intervene(test.present.float(), states).to(model.thresholds.device)
         return share_right(model.predictor(bits).argmax(1), test.y)
 
-    metrics |= {"test_rows": len(test.y), "excerpt_accuracy": excerpt_accuracy(test)}
+    metrics["excerpt_accuracy"] = excerpt_accuracy(test)
     metrics["task_accuracy"] |= dict.fromkeys(("final", "states_only"), accuracy(None))
     if bank is not None:
-        informative, on = (
-            bank.informative(test.y.new_empty(len(test.y), 0)),
-            test.present if bank.train is None else on_train,
-        )
-        truth, recovered = match_bank(metrics, informative, on, None, test.output.concept_logits)
+        informative = bank.informative(test.y.new_empty(len(test.y), 0))
+        logits, keys = test.output.concept_logits, text_keys(test.texts)
+        truth, recovered = match_bank(metrics, informative, States(on_train, None), logits, None, keys)
         metrics["task_accuracy"] |= dict.fromkeys(("intervened_discovered", "intervened_all"), accuracy(truth))
         metrics["task_accuracy"]["intervened_recovered"] = accuracy(truth.where(recovered, torch.nan))
 

@@ -1,5 +1,6 @@
 """The contents of ``metrics.json``."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -7,13 +8,14 @@ from torch import Tensor
 
 from excavate_kernels import agreement_matrix
 
+from ..data.splits import divide
 from ..runs.fitted import Fitted, Rows, set_of
 from .bank import RECOVERED_MCC, Bank
 from .effects import classes_from_states
 from .scores import auc, mean_auc, share_right
 
 _ACCURACIES = ("initial", "final", "states_only", "intervened_discovered", "intervened_recovered", "intervened_all")
-_SCORES = ("match", "match_mcc", "chance_mcc", "test_mcc", "test_auc", "test_auc_within_parent")
+_SCORES = ("match", "complement", "match_mcc", "chance_mcc", "test_mcc", "test_auc", "test_auc_within_parent")
 _RECORDED = (
     "task",
     "processes",
@@ -28,6 +30,14 @@ _RECORDED = (
 )
 _CLASS_MCC = 0.8
 _CURVE_POINTS, _CURVE_ROWS = 8, 10_000
+
+
+@dataclass(frozen=True)
+class States:
+    """Of some rows: where the discovered concepts are predicted to be on, and the classes."""
+
+    on: Tensor
+    y: Tensor | None
 
 
 def _mirrored_classes(fitted: Fitted, logits: Tensor) -> list[Any]:
@@ -92,11 +102,19 @@ def _curve(fitted: Fitted, rows: Rows, truth: Tensor) -> list[list[float]]:
 
 def evaluate(fitted: Fitted) -> dict[str, Any]:
     assert fitted.test is not None
-    rows, P = fitted.test.rows, fitted.n_provided
-    output, train_logits = fitted.run(rows.latent), fitted.run(fitted.train.latent).concept_logits
-    logits, provided = output.concept_logits, rows.states
+    test, P = fitted.test, fitted.n_provided
+    train_logits = fitted.run(fitted.train.latent).concept_logits
     metrics = blank_metrics(fitted, train_logits)
-    metrics["test_rows"] = len(rows.y)
+    metrics |= {"test_rows": int(test.scored.sum()), "notes": [*metrics["notes"], *test.notes]}
+    trained = States(train_logits[:, P:] >= 0, fitted.train.y)
+    if not test.scored.any():
+        if test.bank is not None:
+            given = States(fitted.run(test.rows.latent).concept_logits[:, P:] >= 0, test.rows.y)
+            match_unscored(metrics, test.bank.informative(test.rows.states), trained, given)
+        return metrics
+    rows = test.rows.take(test.scored)
+    output = fitted.run(rows.latent)
+    logits, provided = output.concept_logits, rows.states
     accuracy = metrics["task_accuracy"]
     accuracy |= {"initial": fitted.test.initial_accuracy, "final": share_right(output.task_logits.argmax(1), rows.y)}
     if fitted.concepts:
@@ -108,10 +126,9 @@ def evaluate(fitted: Fitted) -> dict[str, Any]:
     unknown = torch.full_like(logits, torch.nan)
     truths = {"provided": torch.cat([provided, unknown[:, P:]], 1)}
     if fitted.test.bank is not None:
-        bank = fitted.test.bank.informative(provided)
-        known, y = (logits, rows.y) if bank.train is None else (train_logits, fitted.train.y)
+        bank = fitted.test.bank.take(test.scored).informative(provided)
         sets = [set_of(concept, fitted.concepts, provided, logits) for concept in fitted.concepts[P:]]
-        matched, recovered = match_bank(metrics, bank, known[:, P:] >= 0, y, logits[:, P:], sets)
+        matched, recovered = match_bank(metrics, bank, trained, logits[:, P:], rows.y, test.keys[test.scored], sets)
         truths["discovered"] = torch.cat([unknown[:, :P], matched], 1)
         truths["all"] = torch.cat([provided, matched], 1)
         sure = torch.cat([unknown[:, :P], matched.where(recovered, torch.nan)], 1)
@@ -125,36 +142,77 @@ def evaluate(fitted: Fitted) -> dict[str, Any]:
     return metrics
 
 
+def _record_matches(
+    metrics: dict[str, Any], bank: Bank, mccs: Tensor, columns: Tensor, complements: Tensor, chance: Tensor
+) -> None:
+    for j, entry in enumerate(metrics["discovered"]):
+        entry |= {"match": bank.names[int(columns[j])], "complement": bool(complements[j])}
+        entry |= {"match_mcc": float(mccs[j]), "chance_mcc": float(chance[j])}
+    metrics["bank_recovered"] = len(columns[mccs >= RECOVERED_MCC].unique())
+    metrics["mean_match_mcc"], metrics["mean_chance_mcc"] = float(mccs.mean()), float(chance.mean())
+
+
+def match_unscored(metrics: dict[str, Any], bank: Bank, trained: States, given: States) -> None:
+    """Where all the rows that were ``given`` are training rows: the matches, and no score."""
+    metrics |= {"bank_size": len(bank.names), "bank_recovered": 0, "matched_on": "train"}
+    states = given if bank.train is None else trained
+    if bank.names and states.on.shape[1]:
+        mccs, columns = bank.match(states.on)
+        _record_matches(
+            metrics,
+            bank,
+            mccs.where(mccs > -RECOVERED_MCC, -mccs),
+            columns,
+            mccs <= -RECOVERED_MCC,
+            bank.chance(states.on, states.y),
+        )
+
+
+def _true_states(bank: Bank, mccs: Tensor, columns: Tensor) -> Tensor:
+    values = bank.test[:, columns]
+    return torch.where(mccs <= -RECOVERED_MCC, 1 - values, values)
+
+
 def match_bank(
-    metrics: dict[str, Any], bank: Bank, on: Tensor, y: Tensor | None, found: Tensor, sets: list[Tensor] | None = None
+    metrics: dict[str, Any],
+    bank: Bank,
+    trained: States,
+    found: Tensor,
+    y: Tensor | None,
+    keys: Tensor,
+    sets: list[Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Fill in each discovered concept's match. Returns the matches' true states, and which count as recovered.
 
+    Matches are chosen on the training rows if the bank is known there, and else for each half of the test rows on the
+    other half.
+
     Args:
-        on, y: The concepts' states and the classes, on the rows that the bank is matched on.
-        found, sets: Their logits and their parents' rows, on the test rows.
+        found, y, keys, sets: Of the test rows: the concepts' logits, the classes, the inputs' keys, the parents' rows.
     """
-    metrics |= {
-        "bank_size": len(bank.names),
-        "bank_recovered": 0,
-        "matched_on": "test" if bank.train is None else "train",
-    }
-    if not bank.names or not found.shape[1]:
+    matched_on = "other test rows" if bank.train is None else "train"
+    metrics |= {"bank_size": len(bank.names), "bank_recovered": 0, "matched_on": matched_on}
+    halves = list(divide(keys, 0.5, seed=0)) if bank.train is None else []
+    if not bank.names or not found.shape[1] or not all(map(len, halves)):
         return torch.full_like(found, torch.nan), torch.zeros(found.shape[1], dtype=torch.bool)
-    (mccs, columns), chance = bank.match(on), bank.chance(on, y)
-    truth, recovered = bank.test[:, columns], mccs >= RECOVERED_MCC
-    test_mccs = agreement_matrix(found >= 0, truth).diagonal()
+    on = found >= 0
+    if bank.train is None:
+        mccs, columns = bank.match(on, halves[0])
+        truth = _true_states(bank, mccs, columns)
+        truth[halves[0]] = _true_states(bank, *bank.match(on, halves[1]))[halves[0]]
+        chance = bank.chance(on, y)
+    else:
+        mccs, columns = bank.match(trained.on)
+        truth, chance = _true_states(bank, mccs, columns), bank.chance(trained.on, trained.y)
+    test_mccs, complements = agreement_matrix(on, truth).diagonal(), mccs <= -RECOVERED_MCC
+    strengths = test_mccs if bank.train is None else mccs.where(~complements, -mccs)
+    _record_matches(metrics, bank, strengths, columns, complements, chance)
     for j, entry in enumerate(metrics["discovered"]):
         within = sets[j] if sets else slice(None)
         entry |= {
-            "match": bank.names[int(columns[j])],
-            "match_mcc": float(mccs[j]),
-            "chance_mcc": float(chance[j]),
             "test_mcc": float(test_mccs[j]),
             "test_auc": auc(found[:, j], truth[:, j]),
             "test_auc_within_parent": auc(found[within, j], truth[within, j]),
         }
-    metrics["bank_recovered"] = len(columns[recovered].unique())
-    metrics["mean_match_mcc"], metrics["mean_chance_mcc"] = float(mccs.mean()), float(chance.mean())
     metrics["mean_test_auc"] = mean_auc(found, truth)
-    return truth, recovered
+    return truth, strengths >= RECOVERED_MCC

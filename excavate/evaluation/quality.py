@@ -10,7 +10,10 @@ from torch.nn import functional
 
 from excavate_cem import Batches, Schedule, train
 
+from ..data.identity import row_keys
+from ..data.splits import divide
 from ..discovery.views import standardised
+from ..seeding import draw_seed
 from .scores import auc
 
 _CAS_ROWS, _CAS_COUNTS = 500, 50
@@ -70,9 +73,9 @@ def _fit(net: nn.Module, x: Tensor, targets: Tensor, rows: Tensor) -> None:
     train(net, batches, lambda net, x, y: functional.binary_cross_entropy_with_logits(net(x), y), schedule)
 
 
-def _fit_and_test_rows(N: int) -> tuple[Tensor, ...]:
-    rows = torch.randperm(N)[:_PROBE_ROWS]
-    return rows.tensor_split([len(rows) * 4 // 5])
+def _fit_and_test_rows(representations: Tensor) -> list[Tensor]:
+    rows = torch.randperm(len(representations))[:_PROBE_ROWS]
+    return [rows[part] for part in divide(row_keys(representations[rows]), 0.2, draw_seed(rows.device))]
 
 
 def _aucs(scores: Tensor, truth: Tensor) -> Tensor:
@@ -83,7 +86,7 @@ def _aucs(scores: Tensor, truth: Tensor) -> Tensor:
 @torch.no_grad()
 def oracle_impurity(representations: Tensor, truth: Tensor) -> float:
     """OIS: how differently from the true concepts the representations predict each other concept. 0 is best."""
-    (fit, test), C = _fit_and_test_rows(len(truth)), truth.shape[1]
+    (fit, test), C = _fit_and_test_rows(representations), truth.shape[1]
 
     def purity(x: Tensor) -> Tensor:
         probes, x = _Probes(C, x.shape[2]), standardised(x)
@@ -99,7 +102,7 @@ def niche_impurity(representations: Tensor, truth: Tensor) -> float:
 
     It is integrated over correlation thresholds from 0 to 0.95, so chance is 0.475. Lower is better.
     """
-    (fit, test), (_, C, E) = _fit_and_test_rows(len(truth)), representations.shape
+    (fit, test), (_, C, E) = _fit_and_test_rows(representations), representations.shape
     x = standardised(representations)
     net = nn.Sequential(nn.Flatten(), nn.Linear(C * E, 20), nn.ReLU(), nn.Linear(20, 20), nn.ReLU(), nn.Linear(20, C))
     _fit(net, x, truth, fit)

@@ -11,7 +11,6 @@ from torch import Tensor
 from ..errors import InputError
 
 CLASSIFIERS = ("svm", "ridge", "mean")
-HELD_OUT = 0.33
 FEWEST_EXAMPLES = 3
 _COST = 10.0  # the SVM's C, for activations at unit scale
 _MOST_STEPS = 400
@@ -31,14 +30,6 @@ def require_examples(count: int, name: str) -> None:
             f"{name} has {count} distinct example{'s' * (count != 1)}. Training and checking a CAV needs at least "
             f"{FEWEST_EXAMPLES}, and some tens to be of use."
         )
-
-
-def training_mask(problems: int, sizes: list[int], held_out: float = HELD_OUT) -> Tensor:
-    """``[problems, n]``: which examples to train on, of sets laid end to end. Each set holds out its share."""
-    kept = [size - min(max(round(size * held_out), held_out > 0), size - 1) for size in sizes]
-    return torch.cat(
-        [torch.rand(problems, size).argsort(1) < count for size, count in zip(sizes, kept, strict=True)], 1
-    )
 
 
 def separate(gram: Tensor, on: Tensor, train: Tensor, classifier: str = "svm") -> Separators:

@@ -11,7 +11,7 @@ from torch import nn
 from excavate_cem.layers import LayerSpec, find_layers
 
 from ..data.examples import concept_called
-from ..data.tables import close_matches
+from ..data.names import close_matches
 from ..errors import InputError, as_input_error
 from .findings import Finding, TCAVResult
 from .sensitivity import by_target, tcav

@@ -1,17 +1,17 @@
 """The concepts that ACE found, and the paper's ways to evaluate them."""
 
+import io
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
 from ..errors import InputError, as_input_error
-from ..runs.files import write_whole, writing
+from ..runs.files import as_npy, write_whole, writing
 from ..seeding import seeded
 from .cutting import Cut, Cutter
 from .findings import Finding
@@ -126,30 +126,41 @@ class ACEResult:
             return None
         return self._share_right(self.collage() for _ in range(_COLLAGES))
 
+    def library_files(self) -> dict[str, bytes]:
+        """Each concept's units as a set of examples, by their paths in a library."""
+        files, kind = {}, self.cutter.kind
+        for concept in self.concepts:
+            patches = self.patches(concept)
+            if isinstance(kind, Segments) and len(patches[0]) in (1, 3):
+                for number, patch in enumerate(patches):
+                    pixels = (255 * kind.visible(patch)).round().byte().permute(1, 2, 0).squeeze(2).cpu().numpy()
+                    content = io.BytesIO()
+                    Image.fromarray(pixels).save(content, "png", compress_level=1)
+                    files[f"{concept.name}/{number:02}.png"] = content.getvalue()
+            elif isinstance(patches[0], str):
+                lines = "".join(" ".join(patch.split()) + "\n" for patch in patches)
+                files[f"{concept.name}/spans.txt"] = lines.encode(errors="replace")
+            else:
+                files[f"{concept.name}/rows.npy"] = as_npy(torch.stack(patches))
+        return files
+
     def save_library(self, folder: str | Path) -> Path:
         """Write each concept's units as a set of examples, for ``excavate audit``. The folder must be new or empty."""
-        folder, kind = Path(folder), self.cutter.kind
+        folder = Path(folder)
         with writing(folder):
             if folder.exists() and any(folder.iterdir()):
                 raise InputError(f"{folder} is not empty. Choose another folder for the library.")
-            for concept in self.concepts:
-                patches, own = self.patches(concept), folder / concept.name
-                own.mkdir(parents=True)
-                if isinstance(kind, Segments) and len(patches[0]) in (1, 3):
-                    for number, patch in enumerate(patches):
-                        pixels = (255 * kind.visible(patch)).round().byte().permute(1, 2, 0).squeeze(2).cpu().numpy()
-                        Image.fromarray(pixels).save(own / f"{number:02}.png", compress_level=1)
-                elif isinstance(patches[0], str):
-                    lines = "".join(" ".join(patch.split()) + "\n" for patch in patches)
-                    write_whole(own / "spans.txt", lines.encode(errors="replace"))
-                else:
-                    np.save(own / "rows.npy", torch.stack(patches).cpu().numpy())
+        for name, content in self.library_files().items():
+            write_whole(folder / name, content)
         return folder
 
-    def report(self, path: str | Path, class_name: str | None = None) -> Path:
-        """Write one offline HTML page, with the last evaluation and the paper's two quizzes."""
+    def page(self, class_name: str | None = None) -> str:
         from ..report.extraction import render_ace
 
         with seeded(self.seed, torch.device("cpu")):
-            write_whole(Path(path), render_ace(self, class_name or f"class {self.target}").encode(errors="replace"))
+            return render_ace(self, class_name or f"class {self.target}")
+
+    def report(self, path: str | Path, class_name: str | None = None) -> Path:
+        """Write one offline HTML page, with the last evaluation and the paper's two quizzes."""
+        write_whole(Path(path), self.page(class_name).encode(errors="replace"))
         return Path(path)

@@ -23,6 +23,7 @@ from .store import Activations
 from .units import ColumnGroups, Segments, Spans, Units
 
 MODES = ("segments", "fast", "whole")
+_RESOLUTIONS = (15, 50, 80)
 _PUBLISHED_IMAGES = 50
 _RANDOM_UNITS, _RANDOM_EXAMPLES = 200, 25
 _INSIDE = 0.3  # share of a concept's area that makes a coarser one its parent
@@ -75,7 +76,7 @@ def ace(
     target: int | None = None,
     *,
     mode: str = "segments",
-    resolutions: Sequence[int] = (15, 50, 80),
+    resolutions: Sequence[int] = _RESOLUTIONS,
     segments: Callable[[Any], Any] | None = None,
     groups: Sequence[Sequence[int]] | None = None,
     column_names: Sequence[str] | None = None,
@@ -119,6 +120,11 @@ def ace(
         is_image = isinstance(own[0], Tensor) and own[0].ndim == 3
         if mode != "segments" and not is_image:
             raise InputError(f"The {mode} mode is for images.")
+        is_row = isinstance(own[0], Tensor) and not is_image
+        if groups is not None and (not is_row or segments is not None):
+            raise InputError("groups is for rows of a table, and cannot go with segments.")
+        if tuple(resolutions) != _RESOLUTIONS and not (is_image and mode == "segments" and segments is None):
+            raise InputError("resolutions is for the segments that are cut from images here. Leave it out.")
         few = is_image and mode != "whole"
         others = (
             None if random is None else listed_examples(capture, random, _RANDOM_EXAMPLES if few else _RANDOM_UNITS)

@@ -12,8 +12,11 @@ from torch.nn import functional
 from excavate_cem import Batches, Schedule, train
 from excavate_cem.capture import borrowed, logits_of
 
+from ..data.identity import row_keys
 from ..data.inputs import read_features, read_numbers
+from ..data.splits import divide
 from ..errors import InputError
+from ..seeding import draw_seed
 
 KINDS = ("projection", "variance", "refit")
 _VALUES = {"cpu": 1 << 19}  # in one step: what a CPU's cache holds
@@ -165,10 +168,10 @@ class Game:
     def _refit(self) -> None:
         """Learn the map from concept scores back to features, on two thirds of the rows and any coalition."""
         split, (M, D) = self.split, self.vectors.shape
-        order = torch.randperm(len(split.y)).to(split.y.device)
-        fit, self.rows = order.tensor_split([len(order) * 2 // 3])
-        if len(fit) < 10:
-            raise InputError(f"Refitting needs at least 15 rows, and got {len(order)}.")
+        parts = divide(row_keys(split.features), 1 / 3, draw_seed(torch.device("cpu")))
+        fit, self.rows = (part.to(split.y.device) for part in parts)
+        if len(fit) < 10 or not len(self.rows):
+            raise InputError(f"Refitting needs at least 15 rows, and got {len(split.y)}.")
         self.scores = (self.scores - self.scores.mean((0, 1))) / self.scores.std((0, 1)).clamp(min=1e-12)
         self.decoder = nn.Sequential(nn.Linear(M, _REFIT_UNITS), nn.ReLU(), nn.Linear(_REFIT_UNITS, D)).to(
             split.y.device

@@ -14,9 +14,10 @@ from excavate_cem.capture import Capture
 from excavate_cem.feeding import Call
 from excavate_cem.layers import LayerSpec
 
+from ..data.splits import training_mask
 from ..errors import InputError, as_input_error
 from ..seeding import seeded
-from .cav import CLASSIFIERS, held_out_accuracy, require_examples, separate, training_mask
+from .cav import CLASSIFIERS, held_out_accuracy, require_examples, separate
 from .findings import Finding, TCAVResult
 from .significance import TESTS, holm, margin, permutation_p, t_test_p
 from .store import Activations, Store

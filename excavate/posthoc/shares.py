@@ -12,6 +12,7 @@ from torch import Tensor
 from excavate_kernels.arrays import like
 
 from ..data.inputs import read_features
+from ..data.names import by_name, frame_names
 from ..errors import InputError
 from ..seeding import seeded
 from .game import Game, split_model
@@ -40,7 +41,7 @@ class ConceptSHAP:
 
 @contextmanager
 def _game(features: Any, head: Any, y: Any, vectors: Any, kind: str, seed: int) -> Iterator[Game]:
-    directions = read_features(vectors, "vectors").detach().flatten(1)
+    directions = read_features(by_name(vectors, frame_names(features), "vectors"), "vectors").detach().flatten(1)
     with split_model(features, head, y, directions.shape[1]) as split, seeded(seed, split.y.device):
         yield Game(split, directions, kind)
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from excavate_cem.checkpoints import read_state
 
-from ..data.tables import close_matches, fold
+from ..data.names import close_matches, fold
 from ..encoders.pretrained import loading
 from ..errors import InputError, as_input_error
 from ..runs.devices import choose_device

@@ -7,6 +7,7 @@ import jinja2
 from markupsafe import Markup, escape
 
 from . import charts
+from .wording import describe_match
 
 
 def _percent(share: float, digits: int = 0) -> str:
@@ -30,7 +31,7 @@ def _templates() -> jinja2.Environment:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "templates"), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
-    templates.filters.update(marked=_marked, percent=_percent, laid_out=charts.laid_out)
+    templates.filters.update(marked=_marked, percent=_percent, laid_out=charts.laid_out, match=describe_match)
     return templates
 
 

@@ -28,3 +28,7 @@ def describe_origin(parent: str | None, parent_on: bool | None) -> str:
     if parent is None:
         return "all rows"
     return parent if parent_on else f"not ({parent})"
+
+
+def describe_match(scores: dict[str, Any]) -> str:
+    return f"not ({scores['match']})" if scores.get("complement") else str(scores["match"])

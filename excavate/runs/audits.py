@@ -12,10 +12,9 @@ from ..data.examples import ExampleReader, read_text, with_hierarchy
 from ..errors import InputError, as_input_error
 from ..posthoc.expectations import Audit, audit
 from ..posthoc.subject import Subject, class_called, load_subject
-from ..report.posthoc import exhibit, exhibits
-from .files import as_json, write_whole
+from ..report.posthoc import exhibit, exhibits, render_tcav
 from .progress import Progress
-from .results import results_folder
+from .results import results_folder, write_results
 from .sheets import write_csv
 
 _SORTED, _MOST_SORTED = 4, 200
@@ -38,10 +37,10 @@ def inputs_by_class(reader: ExampleReader, subject: Subject, path: Path, targets
     return {number: reader.read(named[number]) for number in wanted or named}
 
 
-def write_frame(path: Path, frame: Any) -> None:
+def as_csv(frame: Any) -> bytes:
     text = io.StringIO()
     write_csv(frame, text)
-    write_whole(path, text.getvalue().encode(errors="replace"))
+    return text.getvalue().encode(errors="replace")
 
 
 def _extras(result: Audit, inputs: dict[int, Any], *, dream: bool) -> dict[str, dict[str, Any]]:
@@ -81,7 +80,7 @@ def run_scan(
     start = time.perf_counter()
     if concepts.is_file() != bool(concept_columns):
         raise InputError(f"--concepts takes a folder of sets, or a table with --concept-columns; got {concepts}.")
-    with results_folder(out, command, "tcav.csv", overwrite=overwrite) as (folder, draft):
+    with results_folder(out, command, ["tcav.csv"], [concepts, random, inputs], overwrite=overwrite) as folder:
         library, pool = (
             reader.labelled_library(concepts, concept_columns) if concept_columns else (reader.library(concepts), None)
         )
@@ -91,6 +90,7 @@ def run_scan(
         with as_input_error():
             names = [layer.name for layer in find_layers(subject.net, layers or subject.stages[-3:])]
         by_class = inputs_by_class(reader, subject, inputs, target)
+        reader.refuse_unused_options()
         with Progress(True).stage(f"Testing {len(library)} concepts"):
             result = audit(
                 *(subject.net, names, library, pool, by_class),
@@ -100,8 +100,7 @@ def run_scan(
                 **options,
             )
         extras = _extras(result, by_class, dream=dream)
-        result.scan.report(draft / "report.html", result.class_names, verdicts=result.verdicts, extras=extras)
-        write_frame(draft / "tcav.csv", result.scan.to_frame())
+        page = render_tcav(result.scan, result.class_names, verdicts=result.verdicts, extras=extras)
         summary = {
             "model": model,
             "device": str(next(iter(result.scan.cavs.values())).device),
@@ -110,5 +109,7 @@ def run_scan(
             "expectations": [{"text": each.expectation.text, "outcome": each.outcome} for each in result.verdicts],
             "findings": [asdict(each) for each in result.scan.findings],
         }
-        write_whole(draft / "metrics.json", as_json(summary | options))
+        write_results(
+            folder, page, summary | options, {"tcav.csv": as_csv(result.scan.to_frame())}, overwrite=overwrite
+        )
     return folder, result

@@ -15,14 +15,19 @@ from excavate_cem import EDUCE, Schedule, train
 from excavate_cem.educe import SHORTEST, EDUCEOutput
 from excavate_kernels import select_backend
 
-from ..data.inputs import Classes, column_names, read_states
+from ..data.identity import text_keys
+from ..data.inputs import Classes, read_states
+from ..data.names import by_name
+from ..data.splits import Seen
 from ..data.task import Task
 from ..discovery.settings import configured, require
 from ..encoders.choice import DEFAULT_TEXT_MODEL
 from ..encoders.words import Worded, Words, word_spans
 from ..errors import InputError
-from ..evaluation.bank import Bank
+from ..evaluation.bank import read_bank
 from ..evaluation.excerpts import Read, blank_metrics, evaluate_excerpts, examples_shown
+from ..evaluation.fairness import fair_rows
+from ..evaluation.metrics import States, match_unscored
 from ..report.templating import render
 from ..seeding import checked_seed, seeded
 from .devices import choose_device
@@ -31,6 +36,7 @@ from .folder import DESCRIPTION, SETTINGS, damaged, read_checked, read_descripti
 from .journal import Journal, Outcome, Report, digest
 from .options import as_toml
 from .progress import Progress
+from .storage import read_seen
 
 _STEPS, _FEWEST_ROWS = 1200, 20
 
@@ -145,6 +151,8 @@ class Educer:
         }
         self._train = Read(texts, worded, self._run(worded), codes)
         self._present = self._train.present
+        keys = text_keys(texts).unique()
+        self._seen: Seen | None = Seen(keys, keys, keys[:0])
         self.metrics_ = blank_metrics(self.record_, self.model_, self._present, self.classes_.tolist())
         self._shown = examples_shown(self._train, self.classes_.tolist())
         return self
@@ -160,14 +168,18 @@ class Educer:
     def classes_(self) -> np.ndarray:
         return self._classes.values
 
-    def _encoded(self, X: Any) -> tuple[list[str], Worded]:
+    def _texts(self, X: Any) -> list[str]:
         if not self.record_:
             raise InputError("This Educer has not been fitted. Call fit first, or use excavate.load.")
-        texts = self.words.encoder.read(X, "X")
+        return self.words.encoder.read(X, "X")
+
+    def _encoded(self, X: Any) -> tuple[list[str], Worded]:
+        texts = self._texts(X)
         return texts, self.words.encode(texts)
 
     @torch.no_grad()
     def _run(self, worded: Worded, interventions: Any = None) -> EDUCEOutput:
+        interventions = by_name(interventions, [f"concept {j + 1}" for j in range(self.n_concepts)], "interventions")
         states = read_states(interventions, "interventions", len(worded.rows), self.n_concepts).to(self.device)
         batches = list(worded.batches(256))
         outputs = [self.model_(*worded.batch(rows), states[rows]) for rows in batches]
@@ -197,19 +209,25 @@ class Educer:
         self, X: Any, y: Any, bank: Any = None, *, bank_names: Sequence[str] | None = None, train_bank: Any = None
     ) -> dict[str, Any]:
         """Score the model on test texts, as ``Excavator.evaluate`` does. The report then shows these."""
-        texts, worded = self._encoded(X)
-        test, known = Read(texts, worded, self._run(worded), self._classes.encode(y, len(texts))), None
-        if bank is not None:
-            values = read_states(bank, "bank", len(texts)).cpu()
-            names = column_names(bank, bank_names, values.shape[1], "bank")
-            on_train = (
-                None if train_bank is None else read_states(train_bank, "train_bank", len(self._present), len(names))
-            )
-            known = Bank(names, values, on_train)
-        classes = self.classes_.tolist()
+        texts = self._texts(X)
+        codes, known = (
+            self._classes.encode(y, len(texts)),
+            read_bank(bank, bank_names, train_bank, len(texts), len(self._present)),
+        )
+        scored, notes = fair_rows(text_keys(texts), self._seen, [])
+        if scored.any():
+            texts = [text for text, is_scored in zip(texts, scored.tolist(), strict=True) if is_scored]
+            codes, known = codes[scored], known and known.take(scored)
+        worded, classes = self.words.encode(texts), self.classes_.tolist()
+        test = Read(texts, worded, self._run(worded), codes)
         with seeded(self.seed, self.device):
             self.metrics_ = blank_metrics(self.record_, self.model_, self._present, classes)
-            evaluate_excerpts(self.metrics_, self.model_, test, self._present, known)
+            self.metrics_ |= {"test_rows": int(scored.sum()), "notes": [*self.metrics_["notes"], *notes]}
+            if scored.any():
+                evaluate_excerpts(self.metrics_, self.model_, test, self._present, known)
+            elif known:
+                informative = known.informative(codes.new_empty(len(codes), 0))
+                match_unscored(self.metrics_, informative, States(self._present, None), States(test.present, None))
             self._shown = examples_shown(test, classes)
         return self.metrics_
 
@@ -225,7 +243,6 @@ class Educer:
     def save(self, folder: str | Path, *, overwrite: bool = False) -> Path:
         """Write a run folder that ``excavate.load`` opens."""
         description = {
-            "format_version": 2,  # the first that has EDUCE
             "kind": self.method,
             "record": self.record_,
             "classes": self._classes.describe(),
@@ -233,9 +250,10 @@ class Educer:
             "shown": self._shown,
         }
         options = self.record_.get("options") or {key: self.record_[key] for key in ("method", "seed", "max_concepts")}
+        seen = {f"seen.{name}": keys for name, keys in vars(self._seen).items()} if self._seen else {}
         files = {
             "model.safetensors": as_safetensors(self.model_.state_dict()),
-            "labels.safetensors": as_safetensors({"labels": self._present.float()}),
+            "labels.safetensors": as_safetensors({"labels": self._present.float()} | seen),
             "metrics.json": as_json(self.metrics_),
             "report.html": self._page(),
             SETTINGS: as_toml(options | {"settings": self.record_["settings"]}),
@@ -255,6 +273,7 @@ def load_educer(folder: Path, device: str | torch.device) -> "Educer":
         educer = Educer(record["max_concepts"], device, record["seed"], **record["settings"])
         educer.words, educer.record_ = Words(device=educer.device, **description["words"]), record
         educer._classes, educer._present = Classes.described(description["classes"]), rows["labels"] == 1
+        educer._seen = read_seen(rows)
         with torch.random.fork_rng([]):  # new layers draw first weights
             sizes = weights["namer.weight"].shape[1], educer.n_concepts, len(educer.classes_)
             educer.model_ = EDUCE(*sizes, longest=educer.settings.longest).eval().to(educer.device)

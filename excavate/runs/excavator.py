@@ -6,6 +6,7 @@ import copy
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +19,16 @@ from excavate_kernels import select_backend, use_backend
 from excavate_kernels.arrays import like
 from excavate_kernels.shards import ALONE, Shards
 
-from ..data.inputs import Classes, column_names, read_states, unpack
+from ..data.inputs import Classes, read_named_states, read_states, unpack
+from ..data.names import by_name, frame_names
 from ..data.task import Task
 from ..discovery.settings import PaperSettings, SplitSettings, checked_limit, configured
 from ..encoders.choice import choose_encoder
 from ..encoders.pretrained import Pretrained
-from ..errors import InputError, as_input_error, memory_advice
-from ..evaluation.bank import Bank
+from ..errors import InputError, as_input_error, memory_advice, note
+from ..evaluation.bank import read_bank
 from ..evaluation.effects import contributions
+from ..evaluation.fairness import fair_rows
 from ..evaluation.metrics import blank_metrics, evaluate
 from ..evaluation.scores import share_right
 from ..report.page import render_report
@@ -34,9 +37,9 @@ from .devices import choose_device
 from .files import write_whole
 from .fitted import Concept, Fitted, Rows, Test
 from .folder import read_description
-from .initial import check_sizes, open_initial, placed_initial
+from .initial import Initial, check_sizes, open_initial, placed_initial
 from .journal import Journal, digest
-from .preparation import fine_tune, labelled_rows, training_data
+from .preparation import Labelled, divided, fine_tune, read_validation, seen_after, training_data
 from .processes import from_all
 from .progress import Progress
 from .review import reviewed
@@ -114,6 +117,10 @@ class Excavator:
         self.discovery_settings, self.training_settings = configured(
             (_METHODS[method], _SCHEDULES[self.schedule]), settings
         )
+        if self.training_settings.fine_tuning_epochs != TrainingSettings.fine_tuning_epochs and not fine_tune:
+            raise InputError(
+                "fine_tuning_epochs applies with --fine-tune (fine_tune=True). Pass that, or leave it out."
+            )
         with as_input_error(), use_backend(backend):
             self.shards = Shards.of_world() if distributed else ALONE
             self.device = choose_device(device, distributed=distributed)
@@ -129,6 +136,7 @@ class Excavator:
         concept_names: Sequence[str] | None = None,
         validation: Any = None,
         held_out: Any = None,
+        groups: Any = None,
         checkpoints: str | Path | None = None,
     ) -> Excavator:
         """Excavate.
@@ -140,24 +148,41 @@ class Excavator:
             concepts: ``[N, C]`` of 1, 0, or NaN for unknown.
             validation: ``(X, y)`` or ``(X, y, concepts)`` of rows that are never trained on. They confirm
                 what ``"split"`` finds and stop ``"paper"`` early. By default some of ``X`` is held out.
-            held_out: Marks ``[N]`` which rows of ``X`` those are, for instance to keep related rows together.
+            held_out: Marks ``[N]`` which rows of ``X`` those are.
+            groups: ``[N]``: rows that share a value, such as a patient's, are held out together, as equal rows are.
             checkpoints: A folder that keeps each finished stage. The same call then goes on from there.
         """
+        holding = {"validation": validation, "held_out": held_out, "groups": groups}
+        return self._fit(X, y, concepts, concept_names, checkpoints, None, {}, **holding)
+
+    def _fit(
+        self,
+        X: Any,
+        y: Any,
+        concepts: Any,
+        concept_names: Sequence[str] | None,
+        checkpoints: str | Path | None,
+        meanings: dict[str, Any] | None,
+        about: dict[str, Any],
+        *,
+        validation: Any,
+        held_out: Any,
+        groups: Any,
+    ) -> Excavator:
+        """``meanings`` are those of a table's columns, and ``about`` is added to the record."""
         start = time.perf_counter()
         X, y, concepts = unpack(X, y, concepts)
-        initial, encoder = open_initial(self.initial, getattr(concepts, "columns", concept_names), self.device)
+        earlier = None if self.initial is None else open_initial(self.initial, self.device)
+        initial, encoder, seen = (earlier.model, earlier.encoder, earlier.seen) if earlier else (None, None, None)
         backbone = self.backbone if initial is None else initial.backbone
         if encoder is None:
-            encoder, backbone = choose_encoder(X, backbone, self.schedule, self.device)
+            encoder, backbone = choose_encoder(X, backbone, self.schedule, self.device, meanings)
         assert backbone is not None
         if self.fine_tune and (initial is not None or not isinstance(encoder, Pretrained)):
             raise InputError("fine_tune applies to a timm or Hugging Face backbone. All others are always trained.")
         rows = encoder.read(X, "X")
         classes = Classes.of(y, len(rows))
-        states = read_states(
-            concepts, "concepts", len(rows), initial.n_concepts if initial and concepts is None else None
-        )
-        names = column_names(concepts, concept_names, states.shape[1], "concept")
+        states, names, renamed = _provided(concepts, concept_names, len(rows), earlier)
         if self.method == "paper" and not names:
             raise InputError("The paper's method splits provided concepts. Pass some, or use method='split'.")
 
@@ -174,9 +199,15 @@ class Excavator:
         with seeded(self.seed, self.device), use_backend(self.backend), memory_advice(_LESS_MEMORY):
             streams = self.method == "split" and not encoder.slow and not isinstance(rows, list)
             sample = sample_of(rows) if streams else None
-            given = labelled_rows(encoder, rows, codes, states, classes, validation, held_out, sample)
-            if initial is not None:
-                check_sizes(initial, given)
+            own = Labelled(rows, codes, states, encoder.keys(rows))
+            if validation is not None:
+                validation = read_validation(encoder, validation, classes, partial(_states, names, renamed))
+            holding = {"validation": validation, "held_out": held_out, "groups": groups}
+            given = divided(own, len(classes.values), self.seed, sample=sample, earlier=seen, **holding)
+            if earlier is not None:
+                check_sizes(earlier.model, given)
+            if earlier is not None and earlier.imported:  # it may have seen every row but the validation rows
+                given = replace(given, unseen=given.unseen & (validation is not None))
             job = {}
             if checkpoints is not None or self.shards.size > 1:
                 source = initial or backbone
@@ -200,7 +231,10 @@ class Excavator:
             training = Training(data, backbone, self.training_settings, self.compile, journal)
             result = self._excavate(training, initial)
             whole = None if sample is None else extend(training, result, sample, rows, codes, states)
-            self._result = replace(summarise(result, encoder, given.rows, data, classes, names, record), whole=whole)
+            record |= about | {"imported": bool(earlier and earlier.imported), "renamed_columns": renamed}
+            fitted = summarise(result, encoder, given.rows, data, classes, names, record)
+            seen = seen_after(given, own.keys, seen, is_initial_given=earlier is not None)
+            self._result = replace(fitted, whole=whole, seen=seen)
         record |= {
             "processes": self.shards.size,
             "provided_sizes": (states == 1).sum(0).tolist(),
@@ -218,16 +252,11 @@ class Excavator:
     def fit_task(self, task: Task, checkpoints: Path | None = None, /, **record: Any) -> dict[str, Any]:
         """Fit on a task's training rows, and return the evaluation on its test rows."""
         train, held, test = task.train, task.validation, task.test
-        self.fit(
-            *(train.x, train.y, train.concepts),
-            concept_names=task.concept_names,
-            validation=held and (held.x, held.y, held.concepts),
-            held_out=task.held_out,
-            checkpoints=checkpoints,
-        )
+        about = record | {"source": task.source, "notes": task.notes}
+        holding = {"validation": held and (held.x, held.y, held.concepts), "held_out": task.held_out, "groups": None}
+        self._fit(train.x, train.y, train.concepts, task.concept_names, checkpoints, task.meanings, about, **holding)
         if self.shards.rank:
             return self.metrics_
-        self.record_.update(record, source=task.source, notes=task.notes)
         return self.evaluate(
             test.x, test.y, test.concepts, test.bank, bank_names=task.bank_names, train_bank=train.bank
         )
@@ -280,9 +309,11 @@ class Excavator:
     def _run(self, X: Any, interventions: Any, only: str) -> tuple[CEMOutput, Tensor]:
         encoder = self._fitted.encoder
         rows = encoder.read(unpack(X)[0], "X")
-        states = fill_slots(
-            read_states(interventions, "interventions", len(rows), len(self._fitted.concepts)), self.model_
-        )
+        for line in encoder.unknowns(X):
+            note(line)
+        names = [concept.name for concept in self._fitted.concepts]
+        states = _states(names, self.record_.get("renamed_columns", {}), interventions, "interventions", len(rows))
+        states = fill_slots(states, self.model_)
         return run_cem(self.model_, encoder.encode(rows), states, only=only), states
 
     def predict(self, X: Any, interventions: Any = None) -> Any:
@@ -290,6 +321,7 @@ class Excavator:
 
         Args:
             interventions: Shaped like ``predict_concepts(X)``: 1 or 0 sets a concept, NaN leaves it alone.
+                A data frame's columns are matched by name, and those that it lacks are left alone.
         """
         device = X.device if isinstance(X, Tensor) else torch.device("cpu")
         return self._fitted.classes.decode(self._run(X, interventions, "task_logits")[0].task_logits.argmax(1), device)
@@ -319,35 +351,31 @@ class Excavator:
     ) -> dict[str, Any]:
         """Score the model on test rows. The result is what ``save`` writes as ``metrics.json``.
 
+        Rows whose inputs the model was trained on are left out of the scores. Frames' columns are matched by name.
+
         Args:
             concepts: The provided concepts' true values on these rows.
             bank: ``[N, B]``: the true values of concepts that discovery might have found.
-            train_bank: The same columns on the training rows. With it, matches are chosen there, not on ``X``.
+            train_bank: The same columns on the training rows. Matches are chosen there or, without it, for each
+                half of ``X`` on the other half.
         """
         fitted = self._fitted
         X, y, concepts = unpack(X, y, concepts)
         rows = fitted.encoder.read(X, "X")
-        codes, truth = (
-            fitted.classes.encode(y, len(rows)),
-            read_states(concepts, "concepts", len(rows), fitted.n_provided),
-        )
-        known = None
-        if bank is not None:
-            values = read_states(bank, "bank", len(rows)).cpu()
-            names = column_names(bank, bank_names, values.shape[1], "bank")
-            on_train = (
-                None
-                if train_bank is None
-                else read_states(train_bank, "train_bank", len(fitted.all_labels), len(names))
-            )
-            known = Bank(
-                names, values, on_train[fitted.whole.sample] if fitted.whole and on_train is not None else on_train
-            )
+        codes, keys = fitted.classes.encode(y, len(rows)), fitted.encoder.keys(rows)
+        provided = [concept.name for concept in fitted.concepts if concept.provided]
+        truth = _states(provided, self.record_.get("renamed_columns", {}), concepts, "concepts", len(rows))
+        known = read_bank(bank, bank_names, train_bank, len(rows), len(fitted.all_labels))
+        if known and known.train is not None and fitted.whole:
+            known = replace(known, train=known.train[fitted.whole.sample])
+        scored, notes = fair_rows(keys, fitted.seen, fitted.encoder.unknowns(X))
         x = fitted.encoder.encode(rows)
-        before = share_right(run_cem(fitted.initial, x, only="task_logits").task_logits.argmax(1), codes)
-        fitted.test = Test(
-            Rows(run_cem(fitted.final, x, only="latent").latent.cpu(), codes, truth.cpu()), known, before
-        )
+        first = run_cem(fitted.initial, x, only="task_logits").task_logits.argmax(1).cpu()
+        before = share_right(first[scored], codes[scored]) if scored.any() else None
+        if fitted.test is not None and fitted.record.get("source"):
+            fitted.record = fitted.record | {"evaluated_again": True}
+        tested = Rows(run_cem(fitted.final, x, only="latent").latent.cpu(), codes, truth.cpu())
+        fitted.test = Test(tested, known, before, scored, keys, notes)
         with seeded(self.seed, self.device), use_backend(self.backend):
             fitted.metrics, fitted.explained = evaluate(fitted), explained_rows(fitted, rows, x)
         return fitted.metrics
@@ -394,6 +422,32 @@ class Excavator:
         return Path(folder)
 
 
+def _states(names: list[str], renamed: dict[str, str], values: Any, what: str, rows: int) -> Tensor:
+    """Of the concepts ``names``. A frame may also call them what ``fit``'s frame did before they were ``renamed``."""
+    if renamed and set(frame_names(values) or ()) & renamed.keys():
+        values = values.rename(columns=lambda name: renamed.get(str(name), name))
+    return read_states(by_name(values, names, what), what, rows, len(names))
+
+
+def _provided(
+    concepts: Any, given: Sequence[str] | None, rows: int, initial: Initial | None
+) -> tuple[Tensor, list[str], dict[str, str]]:
+    """The provided concepts' states and names, and the names that those replace in a data frame."""
+    known = None if initial is None else initial.concept_names
+    if concepts is None and initial is not None:
+        concepts = read_states(None, "concepts", rows, initial.model.n_concepts if known is None else len(known))
+    states, names = read_named_states(concepts, "concepts", rows, given, "concept")
+    own = frame_names(concepts)
+    renamed = dict(zip(own, names, strict=True)) if own and set(own) != set(names) else {}
+    if known is None or names == known:
+        return states, names, renamed
+    if given is None and own is None and len(known) == len(names):
+        return states, known, renamed
+    if set(names) != set(known):
+        raise InputError(f"The initial run was given the concepts {known}, not {names}. Pass the same.")
+    return states[:, [names.index(name) for name in known]], known, renamed
+
+
 def load(folder: str | Path, backbone: nn.Module | None = None, *, device: str | torch.device = "auto") -> Any:
     """The ``Excavator`` or ``Educer`` in a run folder. If it used your own backbone, pass one of that architecture."""
     if "kind" in read_description(Path(folder)):
@@ -406,6 +460,9 @@ def load(folder: str | Path, backbone: nn.Module | None = None, *, device: str |
 def around(fitted: Fitted, backbone: nn.Module | None = None) -> Excavator:
     """The ``Excavator`` of a run that has been read."""
     record, encoder = fitted.record, fitted.encoder
+    settings = {
+        name: value for name, value in record["settings"].items() if name != "fine_tuning_epochs" or record["fine_tune"]
+    }
     model = Excavator(
         record["method"],
         record["max_concepts"],
@@ -415,7 +472,7 @@ def around(fitted: Fitted, backbone: nn.Module | None = None) -> Excavator:
         if isinstance(encoder, Pretrained)
         else getattr(fitted.final.backbone, "builtin_name", backbone),
         fine_tune=record["fine_tune"],
-        **record["settings"],
+        **settings,
     )
     model._result = fitted
     return model

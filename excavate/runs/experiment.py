@@ -16,7 +16,7 @@ from ..evaluation.bank import RECOVERED_MCC, Bank
 from ..evaluation.scores import mean_auc, share_right
 from ..seeding import seeded
 from .excavator import Excavator
-from .stages import Excavation
+from .stages import Excavation, train_in_cycles
 from .training import Training
 
 _PAPER_MATCH = 0.65  # raw agreement with a bank column
@@ -36,10 +36,15 @@ class Experiment(Excavator):
         fitted, P = self._fitted, len(task.concept_names)
         assert fitted.test is not None
         assert fitted.test.bank is not None
-        self.x, self.y = fitted.encoder.encode(fitted.encoder.read(task.test.x, "X")), fitted.test.rows.y
-        bank = fitted.test.bank.informative(fitted.test.rows.states)
-        matches = [bank.names.index(found["match"]) for found in metrics["discovered"] if found["match"]]
-        self.truth = torch.cat([fitted.test.rows.states, bank.test[:, matches]], 1)
+        scored = fitted.test.scored
+        rows = fitted.test.rows.take(scored)
+        x = fitted.encoder.encode(fitted.encoder.read(task.test.x, "X"))
+        self.x, self.y = x[scored.to(x.device)], rows.y
+        bank = fitted.test.bank.take(scored).informative(rows.states)
+        matches = [found for found in metrics["discovered"] if found["match"]]
+        values = bank.test[:, [bank.names.index(found["match"]) for found in matches]]
+        complements = torch.tensor([found["complement"] for found in matches], dtype=torch.bool)
+        self.truth = torch.cat([rows.states, torch.where(complements, 1 - values, values)], 1)
         with seeded(self.seed, self.device):
             plain = self._retrained(0)
             models = {"excavated": fitted.final, "CEM": plain} | dict(self._baselines())
@@ -72,8 +77,10 @@ class Experiment(Excavator):
         }
         for name, build in builders.items():
             model, labels = build(*training.new_backbone()).to(self.device), concepts[:, : None if name == "CBM" else 0]
-            training.fit(model, labels, f"Training the {name}")
-            if self.method == "split":
+            if self.method == "paper":
+                training.fit(model, labels, f"Training the {name}")
+            else:
+                train_in_cycles(training, model, labels, f"Training the {name}")
                 jitter = training.bears_jitter(model)
                 training.fit(model, labels, f"Retraining the {name}", final=True, jitter=jitter)
             yield name, model

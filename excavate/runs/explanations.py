@@ -11,11 +11,15 @@ from torch import Tensor, nn
 
 from excavate_cem.capture import Capture
 from excavate_cem.heads import head_after, last_linear
+from excavate_kernels.arrays import as_tensor
 
 from ..data.examples import ExampleReader, joined
+from ..data.identity import row_keys, text_keys
+from ..data.images import image_keys
 from ..data.inputs import read_features
+from ..data.splits import divide, repeats
 from ..encoders.texts import telling_words
-from ..errors import InputError, as_input_error
+from ..errors import InputError, as_input_error, note
 from ..posthoc.directions import METHODS, discover_concepts, nearest_examples
 from ..posthoc.extracted import ACEResult
 from ..posthoc.extraction import ace
@@ -26,10 +30,10 @@ from ..posthoc.subject import Subject, class_called, load_subject
 from ..report import charts
 from ..report.posthoc import exhibits
 from ..report.templating import render
-from .audits import inputs_by_class, write_frame
-from .files import as_json, write_whole
+from .audits import as_csv, inputs_by_class
+from .files import as_npy
 from .progress import Progress
-from .results import results_folder
+from .results import results_folder, write_results
 
 _HELD_OUT, _FEWEST_TO_HOLD_OUT = 0.4, 20
 _MOST_EXAMPLES = 300  # for ACE to discover on; the paper takes 50 images
@@ -39,11 +43,26 @@ def _taken(examples: Any, rows: list[int]) -> Any:
     return [examples[row] for row in rows] if isinstance(examples, list) else examples[rows]
 
 
-def _parted(count: int, seed: int) -> tuple[list[int], list[int]]:
+def _keys(examples: Any) -> Tensor:
+    if not isinstance(examples, list):
+        return row_keys(as_tensor(examples, "The examples"))
+    return image_keys(examples) if isinstance(examples[0], Path) else text_keys(examples)
+
+
+def _parted(examples: Any, seed: int) -> tuple[list[int], list[int]]:
     """Rows to discover on, and rows to evaluate on if there are enough."""
-    order = np.random.default_rng(seed).permutation(count).tolist()
-    held = round(_HELD_OUT * count) if count >= _FEWEST_TO_HOLD_OUT else 0
-    return sorted(order[held:]), sorted(order[:held])
+    if len(examples) < _FEWEST_TO_HOLD_OUT:
+        return list(range(len(examples))), []
+    kept, held = divide(_keys(examples), _HELD_OUT, seed)
+    return kept.tolist(), held.tolist()
+
+
+def _new_among(held: Any, examples: Any) -> Any:
+    """Those of the user's own examples to evaluate on that the concepts are not discovered on."""
+    repeated = repeats(_keys(held), _keys(examples))
+    if repeated.any():
+        note(f"{int(repeated.sum()):,} of the examples to evaluate on repeat one to discover on, and are left out")
+    return _taken(held, (~repeated).nonzero()[:, 0].tolist())
 
 
 def run_ace(
@@ -64,15 +83,21 @@ def run_ace(
     **options: Any,
 ) -> tuple[Path, ACEResult]:
     start, progress = time.perf_counter(), Progress(True)
-    with results_folder(out, "ace", "concepts.csv", "vectors.npy", "library", overwrite=overwrite) as (folder, draft):
+    if evaluate_on and not evaluate:
+        raise InputError("--evaluate-on cannot go with --no-evaluate. Leave one out.")
+    written = ["concepts.csv", "vectors.npy", "library"]
+    with results_folder(out, "ace", written, [inputs, random, evaluate_on], overwrite=overwrite) as folder:
         subject = load_subject(model, weights, device or "auto")
         by_class = inputs_by_class(reader, subject, inputs, target)
         if len(by_class) > 1:
             raise InputError("ACE explains one class at a time. Name one with --target.")
         ((number, examples),) = by_class.items()
         pool, held = (reader.read(path) if path else None for path in (random, evaluate_on))
-        if evaluate and held is None:
-            examples, held = (_taken(examples, rows) for rows in _parted(len(examples), options["seed"]))
+        reader.refuse_unused_options()
+        if held is not None:
+            held = _new_among(held, examples)
+        elif evaluate:
+            examples, held = (_taken(examples, rows) for rows in _parted(examples, options["seed"]))
         if len(examples) > _MOST_EXAMPLES:
             progress.console.print(f"Using {_MOST_EXAMPLES} of the {len(examples):,} examples.")
             examples = _taken(examples, np.linspace(0, len(examples) - 1, _MOST_EXAMPLES).astype(int).tolist())
@@ -90,18 +115,17 @@ def run_ace(
                     result.evaluate(held[:_MOST_EXAMPLES])
             except InputError as error:  # the concepts are still worth keeping
                 progress.console.print(f"Not evaluated: {error}")
-        result.report(draft / "report.html", subject.class_names.get(number, "").split(",")[0])
-        result.save_library(draft / "library")
+        page = result.page(subject.class_names.get(number, "").split(",")[0])
         frame = result.to_frame()
-        write_frame(draft / "concepts.csv", frame)
-        np.save(draft / "vectors.npy", result.vectors.cpu().numpy())
+        files = {"concepts.csv": as_csv(frame), "vectors.npy": as_npy(result.vectors)}
+        files |= {f"library/{name}": content for name, content in result.library_files().items()}
         summary = {
             "model": model,
             "device": str(result.vectors.device),
             "seconds": round(time.perf_counter() - start, 3),
         }
         summary |= {"evaluation": result.evaluation or None, "concepts": frame.to_dict("records")}
-        write_whole(draft / "metrics.json", as_json(summary | options))
+        write_results(folder, page, summary | options, files, overwrite=overwrite)
     return folder, result
 
 
@@ -135,18 +159,22 @@ def run_completeness(
     label: str | None,
     layer: str | None,
     vectors: Path | None,
-    concepts: int,
-    method: str,
+    concepts: int | None,
+    method: str | None,
     seed: int,
     out: Path | None,
     overwrite: bool,
 ) -> tuple[Path, dict[str, Any]]:
     start, progress = time.perf_counter(), Progress(True)
+    if vectors and (concepts is not None or method):
+        raise InputError("--vectors are scored as they are. Leave out --concepts and --method, which discover others.")
+    concepts, method = 8 if concepts is None else concepts, method or METHODS[0]
     if method not in METHODS or concepts < 1:
         raise InputError(f"Expected --method among {', '.join(METHODS)}, and at least one concept.")
-    with results_folder(out, "complete", "vectors.npy", overwrite=overwrite) as (folder, draft), as_input_error():
+    with results_folder(out, "complete", ["vectors.npy"], [inputs], overwrite=overwrite) as folder, as_input_error():
         subject, given = load_subject(model, weights, device or "auto"), _read_vectors(vectors) if vectors else None
         examples, y = labelled_examples(reader, subject, inputs, label)
+        reader.refuse_unused_options()
         capture, head = _cut_model(subject, layer, examples[:2], [] if y is None else np.unique(y).tolist())
 
         def features_of(some: Any) -> Tensor:
@@ -158,7 +186,7 @@ def run_completeness(
                 pass
         with progress.stage("Computing features"):
             features = features_of(examples)
-        fit, held = _parted(len(features), seed)
+        fit, held = _parted(examples, seed)
         held = held if held and given is None else list(range(len(features)))
         found = {}
         with progress.stage("Finding concepts"):
@@ -204,9 +232,7 @@ def run_completeness(
             nearest=[exhibits(examples, nearest[j][:8]) for j in order],
             by_class=[charts.bars(names, 100 * shap.by_class[used, j], 6) for j in order],
         )
-        write_whole(draft / "report.html", page.encode(errors="replace"))
-        write_whole(draft / "metrics.json", as_json(summary))
-        np.save(draft / "vectors.npy", chosen.cpu().numpy())
+        write_results(folder, page, summary, {"vectors.npy": as_npy(chosen)}, overwrite=overwrite)
     return folder, summary
 
 

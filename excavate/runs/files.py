@@ -1,5 +1,6 @@
-"""Writes that a crash cannot leave half done, and the lock on a run folder."""
+"""Writes that a crash cannot leave half done."""
 
+import io
 import json
 import os
 import zlib
@@ -8,14 +9,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import filelock
+import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor
 
 from ..errors import InputError
-
-LOCK = ".lock"
 
 
 def as_json(value: Any) -> bytes:
@@ -28,6 +27,12 @@ def as_safetensors(tensors: Mapping[str, Tensor]) -> bytes:
     # Copies, because safetensors refuses shared and strided memory.
     layout = torch.contiguous_format
     return safetensors.torch.save({name: t.to("cpu", copy=True, memory_format=layout) for name, t in tensors.items()})
+
+
+def as_npy(values: Tensor) -> bytes:
+    content = io.BytesIO()
+    np.save(content, values.cpu().numpy())
+    return content.getvalue()
 
 
 def checksum(content: bytes) -> int:
@@ -55,19 +60,3 @@ def write_whole(path: Path, content: bytes) -> None:
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
-
-
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Keep other processes out of ``folder``. The system frees the lock if this one dies."""
-    with writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(folder.resolve() / LOCK, timeout=0, is_singleton=True)
-        try:
-            lock.acquire()
-        except filelock.Timeout:
-            raise InputError(f"Another run is using {folder}. Wait for it, or choose another folder.") from None
-    try:
-        yield
-    finally:
-        lock.release()

@@ -9,6 +9,7 @@ from torch import Tensor
 from excavate_cem import CEM, CEMOutput, run_cem
 
 from ..data.inputs import Classes
+from ..data.splits import Seen
 from ..encoders.base import Encoder, Exhibit, Sign
 from ..evaluation.bank import Bank
 
@@ -37,12 +38,18 @@ class Rows:
     y: Tensor
     states: Tensor  # [N, concepts]: 1, 0 or NaN
 
+    def take(self, rows: Tensor) -> "Rows":
+        return Rows(self.latent[rows], self.y[rows], self.states[rows])
+
 
 @dataclass(frozen=True)
 class Test:
     rows: Rows  # with the provided concepts' true states
     bank: Bank | None
-    initial_accuracy: float
+    initial_accuracy: float | None
+    scored: Tensor  # bool [N]: the rows whose inputs the run has not used
+    keys: Tensor  # [N]: of their inputs
+    notes: list[str]
 
 
 @dataclass(frozen=True)
@@ -78,6 +85,7 @@ class Fitted:
     test: Test | None = None
     metrics: dict[str, Any] | None = None  # of the last evaluation
     whole: Whole | None = None
+    seen: Seen | None = None  # format versions 1 and 2 do not hold it
 
     @property
     def n_provided(self) -> int:
@@ -90,6 +98,13 @@ class Fitted:
     @property
     def all_labels(self) -> Tensor:
         return self.whole.labels if self.whole else self.labels
+
+    @property
+    def taken_names(self) -> list[str]:
+        """The columns of its table or frame. A concept of the same name would be set by them in ``predict``."""
+        source = self.record.get("source") or {}
+        named = [source.get(key) for key in ("label", "image_column", "text_column")]
+        return [*filter(None, named), *source.get("columns", []), *getattr(self.encoder, "meanings", ())]
 
     @property
     def shown(self) -> Rows:

@@ -1,43 +1,54 @@
 """A CEM that is already trained, in place of the first training."""
 
 import copy
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from excavate_cem import CEM, ImageEncoder, build_backbone, import_cem, latent_size
 
+from ..data.splits import Seen
 from ..encoders.base import Encoder
 from ..encoders.choice import encoder_class
 from ..errors import InputError, as_input_error
-from .preparation import Labelled
+from .preparation import Divided
 from .storage import read_run
 from .training import TrainingData
 
 
-def open_initial(
-    initial: CEM | str | Path | None, names: Any, device: torch.device
-) -> tuple[CEM | None, Encoder | None]:
-    """The model, and the encoder in front of it if it brings one. ``names`` are the provided concepts', if known."""
+@dataclass(frozen=True)
+class Initial:
+    model: CEM
+    encoder: Encoder | None = None  # if it brings one
+    concept_names: list[str] | None = None
+    seen: Seen | None = None
+    imported: bool = True  # it was trained elsewhere, on rows that we do not know
+
+
+def open_initial(initial: CEM | str | Path, device: torch.device) -> Initial:
     if isinstance(initial, str | Path):
         if Path(initial).is_dir():
-            run = read_run(Path(initial), None, device)
-            own = [concept.name for concept in run.concepts if concept.provided]
-            if names is not None and list(map(str, names)) != own:
-                raise InputError(f"The run in {initial} was given the concepts {own}. Pass the same, in that order.")
-            return run.initial, run.encoder
+            return _of_run(Path(initial), device)
         with as_input_error():
             initial = import_cem(initial)
-    if initial is None or not isinstance(initial.backbone, ImageEncoder):
-        return initial, None
+    if not isinstance(initial.backbone, ImageEncoder):
+        return Initial(initial)
     # A ResNet stays frozen, so that each photograph passes through it once.
     net, head = initial.backbone, copy.deepcopy(initial)
     head.backbone = build_backbone("identity", [head.latent_size])
-    return head, encoder_class("Photos")(net.name, device, net.state_dict(), net.options)
+    return Initial(head, encoder_class("Photos")(net.name, device, net.state_dict(), net.options))
 
 
-def check_sizes(initial: CEM, given: Labelled) -> None:
+def _of_run(folder: Path, device: torch.device) -> Initial:
+    from .earlier import is_imported, seen_by  # it loads pandas
+
+    run = read_run(folder, None, device)
+    names, seen = [concept.name for concept in run.concepts if concept.provided], seen_by(run)
+    return Initial(run.initial, run.encoder, names, seen, seen is None or is_imported(run))
+
+
+def check_sizes(initial: CEM, given: Divided) -> None:
     expected = max(given.concepts.shape[1], 1), given.n_classes
     if (initial.n_concepts, initial.n_classes) != expected:
         raise InputError(

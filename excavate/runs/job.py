@@ -1,8 +1,5 @@
 """Runs a built-in task or a user's table from start to finish, or on from where it was cut short."""
 
-import shutil
-import sys
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,35 +10,37 @@ from excavate_kernels.shards import Shards
 
 from ..data.task import Task
 from ..data.tasks import data_folder, definition, load_task
-from ..errors import InputError, as_input_error
+from ..errors import InputError, as_input_error, note
 from .excavator import Excavator, schedule_of
-from .files import LOCK, locked, write_whole
-from .folder import (
-    DESCRIPTION,
-    RUNS,
-    SETTINGS,
-    STAGES,
-    check_destination,
-    claim_new_folder,
-    file_of,
-    read_description,
-    read_json,
-)
+from .files import write_whole
+from .folder import DESCRIPTION, FILES, SETTINGS, damaged, read_checked, read_description, read_json
 from .options import MODEL, TABLE, as_toml, combined, read_options
+from .outputs import check_destination, check_out, clear_stages, file_of, locked, open_stages, stages_of, working_in
 from .processes import from_leader, joined
 
 
-def _load(options: dict[str, Any], seed: int) -> Task:
+def _data_seed(options: dict[str, Any], seed: int) -> int:
+    """A built-in task draws its split from the seed, so it keeps that of the run that its first model comes from."""
+    if not Path(options.get("initial", "")).joinpath(DESCRIPTION).is_file() or "initial" not in options:
+        return seed
+    record = read_description(Path(options["initial"]))["record"]
+    return int(record.get("data_seed", record["seed"]))
+
+
+def _load(options: dict[str, Any], model: Any) -> Task:
     about_table = {name: options[name] for name in TABLE if name in options}
     if "table" not in options:
         if about_table:
             raise InputError(f"--{min(about_table).replace('_', '-')} describes a table. Pass --table FILE too.")
-        return load_task(options["task"], options.get("data"), seed)
-    if "task" in options or "label" not in options:
-        raise InputError("--table needs --label COLUMN, and takes the place of --task.")
+        return load_task(options["task"], options.get("data"), _data_seed(options, model.seed))
+    if "task" in options or "data" in options or "label" not in options:
+        raise InputError("--table needs --label COLUMN, and takes the place of --task and --data.")
     from ..data.own import TableOptions, load_table_task
+    from .earlier import earlier_run
 
-    return load_table_task(TableOptions(table=Path(about_table.pop("table")), **about_table), seed)
+    table = TableOptions(table=Path(about_table.pop("table")), **about_table)
+    earlier = earlier_run(Path(options["initial"]), table, model.device) if "initial" in options else None
+    return load_table_task(table, model.seed, earlier)
 
 
 def _model(options: dict[str, Any], shards: Shards) -> Any:
@@ -78,17 +77,41 @@ def _educer(options: dict[str, Any], arguments: dict[str, Any]) -> Any:
     return Educer(arguments.get("max_concepts", 10), **shared, **options["settings"])
 
 
+def _unfinished(folder: Path) -> Path | None:
+    """The settings file of the run that was cut short in ``folder``, if one was."""
+    stages = stages_of(folder)
+    return stages / SETTINGS if stages and (stages / SETTINGS).exists() else None
+
+
+def _check_finished(folder: Path) -> None:
+    """A run counts as ended only if it is whole, and if its table is still the one that it saw."""
+    description = read_description(folder)
+    for name in FILES:
+        if name.endswith(".safetensors"):
+            read_checked(folder, name, description)
+        elif not file_of(folder, name).is_file() or not file_of(folder, name).stat().st_size:
+            raise damaged(folder / name, "it is empty")
+    source = description["record"].get("source")
+    if source and Path(source["table"]).is_file():
+        from .earlier import original_table
+
+        original_table(source, None, "Start again with --overwrite.")
+
+
 def _resumed(options: dict[str, Any], folder: Path) -> dict[str, Any] | None:
     """The options that the run in ``folder`` began with, or ``None`` if it has ended."""
-    unfinished = (folder / STAGES / SETTINGS).exists()
+    unfinished = _unfinished(folder)
     if not unfinished and not file_of(folder, DESCRIPTION).exists():
-        check_destination(folder, overwrite=False)
+        check_destination(folder, FILES, overwrite=False)
         if options.keys() <= {"out", "settings"}:
             raise InputError(f"{folder} holds no run to resume. Repeat the first command, with --resume added.")
         return options
     if not unfinished:
-        read_description(folder)
-    earlier = read_options(folder / STAGES / SETTINGS if unfinished else file_of(folder, SETTINGS))
+        _check_finished(folder)
+    path = unfinished or file_of(folder, SETTINGS)
+    earlier = combined(read_options(path))
+    if not earlier.keys() >= {"method", "seed"}:
+        raise damaged(path, "it lacks the run's settings. Start again with --overwrite.")
     flat, flat_earlier = (each | each["settings"] for each in (options, earlier))
     for name in sorted(flat.keys() - {"out", "settings"}):
         if flat[name] != flat_earlier.get(name):
@@ -100,23 +123,19 @@ def _resumed(options: dict[str, Any], folder: Path) -> dict[str, Any] | None:
 
 
 @contextmanager
-def _working_in(folder: Path, options: dict[str, Any], *, afresh: bool) -> Iterator[Path]:
+def _keeping_stages(folder: Path, options: dict[str, Any], *, afresh: bool) -> Iterator[Path]:
     """Yields where stages are kept. A mistake found before any has ended leaves nothing behind."""
-    stages = folder / STAGES
-    with locked(folder):
-        if afresh:
-            shutil.rmtree(stages, ignore_errors=True)
+    if afresh:
+        clear_stages(folder)
+    stages = open_stages(folder)
+    try:
         write_whole(stages / SETTINGS, as_toml(options))
-        try:
-            yield stages
-        except InputError:
-            if not any(stages.glob("stage-*.json")):
-                shutil.rmtree(stages)
-                if not any(path.name != LOCK for path in folder.iterdir()):
-                    shutil.rmtree(folder)
-            raise
-        (stages / SETTINGS).unlink()
-        shutil.rmtree(stages)
+        yield stages
+    except InputError:
+        if not any(stages.glob("stage-*.json")):
+            clear_stages(folder)
+        raise
+    clear_stages(folder)
 
 
 def run_job(options: dict[str, Any], *, resume: bool, overwrite: bool) -> tuple[Path, dict[str, Any]] | None:
@@ -128,17 +147,28 @@ def run_job(options: dict[str, Any], *, resume: bool, overwrite: bool) -> tuple[
             # Where the data lie may differ from machine to machine.
             orders |= {name: options[name] for name in ("data", "table", "device", "initial") if name in options}
             model = _model(orders, shards)
-            model.fit_task(_load(orders, model.seed))
+            model.fit_task(_load(orders, model))
         return None
+
+
+def _with_task(options: dict[str, Any]) -> dict[str, Any]:
+    """With the built-in task and its folder filled in, where there is no table."""
+    if "table" in options:
+        return options
+    if "data" in options and "task" not in options:
+        raise InputError("--data is the folder of a built-in --task. For your own data, pass --table FILE.")
+    options = {"task": "digits-add"} | options
+    data = data_folder(options.get("data")) if definition(options["task"]).needs_files else None
+    return options | ({"data": str(data.absolute())} if data else {})
 
 
 def _lead(options: dict[str, Any], shards: Shards, *, resume: bool, overwrite: bool) -> tuple[Path, dict[str, Any]]:
     out, options = Path(options["out"]) if "out" in options else None, combined(options)
     if resume and (overwrite or out is None):
         raise InputError("--resume needs --out FOLDER, and cannot go with --overwrite.")
-    if out and (out / STAGES).is_dir():
+    if out and stages_of(out):
         with locked(out):
-            unfinished = (out / STAGES / SETTINGS).exists()
+            unfinished = _unfinished(out)
         if unfinished and not (resume or overwrite):
             raise InputError(f"{out} holds a run that was cut short. Pass --resume, or --overwrite to start again.")
     if out and resume:
@@ -147,20 +177,19 @@ def _lead(options: dict[str, Any], shards: Shards, *, resume: bool, overwrite: b
             from_leader(shards, dict)
             return out, read_json(out, "metrics.json")
         options = earlier
-    check_destination(out or RUNS, overwrite or resume or out is None)
-    if "table" not in options:
-        data = data_folder(options.get("data"))
-        options = {"task": "digits-add"} | options | ({"data": str(data.absolute())} if data else {})
+    check_out(out, FILES, overwrite or resume)
+    options = _with_task(options)
     model = _model(options, shards)
     from_leader(shards, lambda: options)
-    task = _load(options, model.seed)
-    for note in task.notes:
-        print(note, file=sys.stderr)
+    task = _load(options, model)
+    for line in task.notes:
+        note(line)
 
     name = Path(options["table"]).stem if "table" in options else options["task"]
-    folder = out or claim_new_folder(RUNS / f"{name}-{time.strftime('%Y%m%d-%H%M%S')}")
     options = {"method": model.method, "seed": model.seed, "device": "auto", "backend": "auto"} | options
-    with _working_in(folder, options, afresh=not resume) as stages:
-        check_destination(folder, overwrite or resume)  # another run may have ended while the data were read
-        metrics = model.fit_task(task, stages, task=name, options=options)
-        return model.save(folder, overwrite=overwrite or resume), metrics
+    drawn = {} if "table" in options else {"data_seed": _data_seed(options, model.seed)}
+    with working_in(out, name) as folder:
+        check_destination(folder, FILES, overwrite or resume)  # another run may have ended while the data were read
+        with _keeping_stages(folder, options, afresh=not resume) as stages:
+            metrics = model.fit_task(task, stages, task=name, options=options, **drawn)
+            return model.save(folder, overwrite=overwrite or resume), metrics

@@ -13,6 +13,7 @@ from ..errors import InputError
 MODEL = {"method": str, "max_concepts": int, "seed": int, "device": str, "backend": str, "backbone": str}
 MODEL |= {"schedule": str, "fine_tune": bool, "compile": bool, "initial": Path}
 TABLE = {"table": Path, "label": str, "concepts": list, "bank": list, "features": list, "ignore": list}
+TABLE |= {"categories": list, "numbers": list}
 TABLE |= dict.fromkeys(
     ("image_column", "text_column", "split_column", "group_column", "sheet", "encoding", "decimal"), str
 )

@@ -1,18 +1,21 @@
 """Checks what ``fit`` was given, before any training, and lays it out on the device."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from excavate_cem import CEM, Schedule, fit_cem, latent_size, place
 
-from ..data.inputs import Classes, held_out_count, read_states, unpack
+from ..data.inputs import Classes, read_states, unpack
+from ..data.splits import Seen, are_few, groups_of, hold_out, repeats
 from ..data.streamed import Streamed
 from ..encoders.base import Encoder
 from ..encoders.pretrained import Pretrained
-from ..errors import InputError
+from ..errors import InputError, note
 from .journal import Journal, Outcome, Report
 from .training import TrainingData, fill_slots
 
@@ -22,60 +25,125 @@ _HEAD_RATE, _PRETRAINED_RATE = 2e-3, 5e-5
 
 @dataclass(frozen=True)
 class Labelled:
-    """The user's rows, then any validation rows, as the encoder read them."""
+    """Rows as the encoder read them, with their labels."""
 
     rows: Any
     y: Tensor
     concepts: Tensor
+    keys: Tensor  # of their inputs, on the CPU
+
+    def take(self, chosen: Tensor) -> "Labelled":
+        return Labelled(self.rows[chosen], self.y[chosen], self.concepts[chosen], self.keys[chosen])
+
+    def followed_by(self, more: "Labelled") -> "Labelled":
+        rows = (
+            self.rows + more.rows
+            if isinstance(self.rows, list)
+            else torch.cat([self.rows, more.rows.to(self.rows.device)])
+        )
+        concepts = torch.cat([self.concepts, more.concepts.to(self.concepts.device)])
+        return Labelled(rows, torch.cat([self.y, more.y]), concepts, torch.cat([self.keys, more.keys]))
+
+
+@dataclass(frozen=True)
+class Divided(Labelled):
+    """The user's rows, then any validation rows."""
+
     held_out: Tensor
+    unseen: Tensor  # the held-out rows whose inputs the first model is not trained on
     n_own: int
     n_classes: int
 
 
-def labelled_rows(
-    encoder: Encoder,
-    rows: Any,
-    y: Tensor,
-    concepts: Tensor,
-    classes: Classes,
-    validation: Any,
-    held_out: Any,
-    sample: Tensor | None,
+def read_validation(
+    encoder: Encoder, validation: Any, classes: Classes, read_concepts: Callable[[Any, str, int], Tensor]
 ) -> Labelled:
-    """Hold out the ``validation`` rows, or those marked ``held_out``, or else a random tenth to fifth.
+    parts = validation if isinstance(validation, tuple | list) else (validation,)
+    if len(parts) > 3:
+        raise InputError("validation must be (X, y), (X, y, concepts) or a Dataset of those.")
+    X, y, concepts = unpack(*parts)
+    rows = encoder.read(X, "validation X")
+    rows = rows[torch.arange(len(rows))] if isinstance(rows, Streamed) else rows
+    codes = classes.encode(y, len(rows))
+    if (codes < 0).any():
+        raise InputError("The validation rows have a class that y does not. Move those rows to the training set.")
+    return Labelled(rows, codes, read_concepts(concepts, "validation concepts", len(rows)), encoder.keys(rows))
 
-    Of the user's rows, only those of ``sample`` are taken, if there is one.
+
+def _related(groups: Any, rows: int) -> np.ndarray:
+    values = np.asarray(groups.cpu() if isinstance(groups, Tensor) else groups)
+    if values.shape != (rows,):
+        raise InputError(
+            f"groups must hold one value for each of the {rows} rows of X, got shape {list(values.shape)}."
+        )
+    return values.astype(str) if values.dtype.kind == "O" else values
+
+
+def divided(
+    own: Labelled,
+    n_classes: int,
+    seed: int,
+    *,
+    validation: Labelled | None,
+    held_out: Any,
+    groups: Any,
+    sample: Tensor | None,
+    earlier: Seen | None,
+) -> Divided:
+    """Hold out the ``validation`` rows, or those marked ``held_out``, or else a tenth to a fifth of each class.
+
+    Args:
+        sample: The only rows of ``own`` to take, if not all.
+        earlier: The inputs that the initial model's run has used, if that is known.
     """
-    if sample is not None or isinstance(rows, Streamed):
-        chosen = torch.arange(len(rows)) if sample is None else sample
-        held_out = None if held_out is None else read_states(held_out, "held_out", len(rows), 1)[chosen]
-        rows, y, concepts = rows[chosen], y[chosen], concepts[chosen]
-    N, concepts = len(rows), concepts.to(y.device)
+    if sum(each is not None for each in (validation, held_out, groups)) > 1:
+        raise InputError("Pass only one of validation, held_out and groups: each says which rows are held out.")
+    count = len(own.y)
+    chosen = torch.arange(count) if sample is None else sample
+    if sample is not None or isinstance(own.rows, Streamed):
+        own = own.take(chosen)
+    N = len(chosen)
     if N < _FEWEST_ROWS:
         raise InputError(f"X has {N} rows. Training needs at least {_FEWEST_ROWS}, and discovery some hundreds.")
-    if validation is None:
-        marks = (
-            torch.randperm(N) < held_out_count(N) if held_out is None else read_states(held_out, "held_out", N, 1) == 1
-        )
+    rows = own
+    if validation is not None:
+        rows = own.followed_by(validation)
+        marks = torch.arange(len(rows.y)) >= N
+    elif held_out is not None:
+        marks = read_states(held_out, "held_out", count, 1)[:, 0].cpu()[chosen] == 1
         if not 0 < marks.sum() <= N / 2:
             raise InputError(f"held_out marks {int(marks.sum())} of {N} rows. Mark about a tenth, and at most half.")
-        return Labelled(rows, y, concepts, marks.flatten().to(y.device), N, len(classes.values))
-    parts = validation if isinstance(validation, tuple | list) else (validation,)
-    if len(parts) > 3 or held_out is not None:
-        raise InputError("validation must be (X, y), (X, y, concepts) or a Dataset of those, and replaces held_out.")
-    more_x, more_y, more_concepts = unpack(*parts)
-    more = encoder.read(more_x, "validation X")
-    more = more[torch.arange(len(more))] if isinstance(more, Streamed) else more
-    more_y = classes.encode(more_y, len(more))
-    if (more_y < 0).any():
-        raise InputError("The validation rows have a class that y does not. Move those rows to the training set.")
-    more_concepts = read_states(more_concepts, "validation concepts", len(more), concepts.shape[1])
-    y, concepts = (torch.cat([a, b.to(a.device)]) for a, b in ((y, more_y), (concepts, more_concepts)))
-    rows = torch.cat([rows, more.to(rows.device)]) if isinstance(rows, Tensor) else rows + more
-    return Labelled(rows, y, concepts, torch.arange(len(rows), device=y.device) >= N, N, len(classes.values))
+    else:
+        related = None if groups is None else _related(groups, count)[chosen.numpy()]
+        trained = None if earlier is None else earlier.among(own.keys, earlier.first).numpy()
+        random = np.random.default_rng(seed)
+        marks = torch.from_numpy(hold_out(own.y.numpy(), groups_of(own.keys, related), random, trained))
+    unseen = _unseen(rows.keys, marks, earlier)
+    return Divided(rows.rows, rows.y, rows.concepts, rows.keys, marks, unseen, N, n_classes)
 
 
-def training_data(encoder: Encoder, given: Labelled, journal: Journal) -> TrainingData:
+def _unseen(keys: Tensor, held_out: Tensor, earlier: Seen | None) -> Tensor:
+    unseen = held_out if are_few(keys) else held_out & ~repeats(keys, keys[~held_out])
+    if not unseen.any():
+        raise InputError("Every validation or held-out row repeats the input of a training row. Hold out other rows.")
+    if repeated := int((held_out & ~unseen).sum()):
+        note(
+            f"{repeated:,} of {int(held_out.sum()):,} held-out rows repeat a training row's input, and confirm nothing"
+        )
+    return unseen if earlier is None else unseen & ~earlier.among(keys, earlier.first)
+
+
+def seen_after(given: Divided, all_keys: Tensor, earlier: Seen | None, *, is_initial_given: bool) -> Seen:
+    """What the run has used once it ends. A model that was trained elsewhere may know any training row."""
+    own, validation = given.keys[: given.n_own], given.keys[given.n_own :]
+    if earlier is not None:
+        trained, validation = torch.cat([all_keys, earlier.trained]), torch.cat([validation, earlier.validation])
+        return Seen(earlier.first, trained.unique(), validation.unique())
+    first = own if is_initial_given else given.keys[~given.held_out]
+    return Seen(first.unique(), all_keys.unique(), validation.unique())
+
+
+def training_data(encoder: Encoder, given: Divided, journal: Journal) -> TrainingData:
     if encoder.slow:
 
         def encode(report: Report) -> Outcome:
@@ -84,8 +152,9 @@ def training_data(encoder: Encoder, given: Labelled, journal: Journal) -> Traini
         x = journal.stage("Computing features", encode, together=True)[0]["x"]
     else:
         x = encoder.encode(given.rows)
-    y, concepts, held_out = (each.to(journal.device) for each in (given.y, given.concepts, given.held_out))
-    return TrainingData(place(x, journal.device), y, concepts, held_out, given.n_own, given.n_classes)
+    labels = (each.to(journal.device) for each in (given.y, given.concepts, given.held_out, given.unseen, given.keys))
+    y, concepts, held_out, unseen, keys = labels
+    return TrainingData(place(x, journal.device), y, concepts, held_out, unseen, keys, given.n_own, given.n_classes)
 
 
 class _Reading(nn.Module):
@@ -106,7 +175,7 @@ class _Reading(nn.Module):
         return self.net(self.encoder.prepare(self.rows, numbers.tolist()).to(self.encoder.device))
 
 
-def fine_tune(encoder: Pretrained, given: Labelled, epochs: int, journal: Journal) -> None:
+def fine_tune(encoder: Pretrained, given: Divided, epochs: int, journal: Journal) -> None:
     """Train the encoder's network under a CEM, on the rows that are not held out."""
 
     def run(report: Report) -> Outcome:

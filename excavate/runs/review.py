@@ -13,6 +13,7 @@ from torch import Tensor
 
 from excavate_cem import Schedule, build_backbone, fit_cem
 
+from ..data.names import close_matches, fold
 from ..errors import InputError
 from .fitted import Concept, Fitted, Rows
 from .journal import digest
@@ -60,8 +61,6 @@ def _groups(fitted: Fitted, rename: Any, merge: Any, drop: Any) -> list[list[int
     changed = [*drop, *(name for group in merge for name in group)]
     for name in [*changed, *rename]:
         if name not in columns:
-            from ..data.tables import close_matches
-
             raise InputError(f"{name!r} is not a discovered concept of this run. {close_matches(name, columns)}")
     for name, count in Counter(changed).items():
         if count > 1:
@@ -86,6 +85,13 @@ def _names(fitted: Fitted, groups: list[list[int]], rename: Mapping[str, str]) -
     for name, count in Counter(name.casefold() for name in names).items():
         if count > 1 and name in {each.casefold().strip() for each in rename.values()}:
             raise InputError(f"Two concepts would be named {name!r}. Merge them, or rename one.")
+    columns = {fold(name): name for name in (*fitted.taken_names, "excavate split")}
+    for old_name, name in rename.items():
+        if fold(name) in columns and fold(name) != fold(old_name):
+            raise InputError(
+                f"The table has a column {columns[fold(name)]!r}, whose cells predict would take for corrections of "
+                f"a concept of that name. Give {old_name!r} another."
+            )
     return names
 
 

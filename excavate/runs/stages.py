@@ -5,10 +5,11 @@ from dataclasses import asdict, dataclass, field
 import torch
 from torch import Tensor
 
-from excavate_cem import CEM, CEMOutput
+from excavate_cem import CEM, CEMOutput, ConceptModel
+from excavate_cem.scaling import Standardise
 
 from ..discovery import paper
-from ..discovery.evidence import Evidence
+from ..discovery.evidence import MOST_FEATURES, Evidence
 from ..discovery.result import Discovery, Origin
 from ..discovery.settings import PaperSettings, SplitSettings
 from ..discovery.split import EXPLAINED, split_concepts
@@ -18,6 +19,7 @@ from .training import Training
 _PAPER_LIMIT = 10
 _GOOD_ACCURACY = 0.9
 _MOST_CYCLES = 3
+_CHUNK_ROWS = 4096
 
 
 @dataclass
@@ -31,17 +33,35 @@ class Excavation:
     steps: list[CEM] = field(default_factory=list)  # the paper's model after each new concept
 
 
-def _first_model(training: Training) -> tuple[CEM, CEMOutput]:
+def train_in_cycles(training: Training, model: ConceptModel, labels: Tensor, title: str) -> CEMOutput:
     """Train in short cycles until the model is good or stops improving, since a poor one hides concepts."""
-    data = training.data
-    model, error = training.new_model(data.concepts.shape[1]), 1.0
+    data, error = training.data, 1.0
     for cycle in range(1 if training.settings.epochs else _MOST_CYCLES):
-        training.fit(model, data.concepts, "Training further" if cycle else "Training on the provided concepts")
+        training.fit(model, labels, "Training further" if cycle else title)
         output = training.embed(model)
-        before, error = error, float((output.task_logits.argmax(1) != data.y)[data.held_out].float().mean())
+        before, error = error, float((output.task_logits.argmax(1) != data.y)[data.checking].float().mean())
         if error < 1 - _GOOD_ACCURACY or (cycle and error > 0.85 * before):
             break
-    return model, output
+    return output
+
+
+def _first_model(training: Training) -> tuple[CEM, CEMOutput]:
+    model = training.new_model(training.data.concepts.shape[1])
+    return model, train_in_cycles(training, model, training.data.concepts, "Training on the provided concepts")
+
+
+@torch.no_grad()
+def _as_evidence(x: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The size of each input, and the inputs themselves if they are vectors, free of their units and outliers."""
+    if x.ndim != 2 or not x.is_floating_point():
+        return torch.linalg.vector_norm(x.flatten(1).float(), dim=1), None
+    scaling = Standardise(x.shape[1:]).to(x.device)
+    scaling.adapt(x)
+    scaled = torch.empty_like(x, dtype=torch.float32)
+    for rows, out in zip(x.split(_CHUNK_ROWS), scaled.split(_CHUNK_ROWS), strict=True):
+        out.copy_(scaling(rows))
+    floor = scaled.amin(0)
+    return torch.cat([(rows - floor).norm(dim=1) for rows in scaled.split(_CHUNK_ROWS)]), scaled
 
 
 def _discover(
@@ -64,10 +84,10 @@ def excavate_by_splitting(
     if initial is not None and data.concepts.shape[1]:
         # A concept with no labels at all would be forgotten in retraining, so the model's own view stands in.
         result.labels = data.concepts.where(~data.concepts.isnan().all(0), (output.concept_logits >= 0).float())
-    magnitude = torch.linalg.vector_norm(data.x.flatten(1).float(), dim=1).to(data.y.device)
-    inputs = data.x if data.x.ndim == 2 and data.x.is_floating_point() and data.x.device == data.y.device else None
-    # A model that the user trained may have seen every row but the validation rows.
-    unseen = data.held_out if initial is None or data.n_own < len(data.y) else None
+    magnitude, inputs = _as_evidence(data.x)
+    magnitude = magnitude.to(data.y.device)
+    inputs = inputs if inputs is not None and inputs.shape[1] <= MOST_FEATURES else None
+    unseen = data.unseen if data.unseen.any() else None
     for level in range(settings.max_levels):
         if len(result.origins) == limit:
             break
@@ -80,7 +100,7 @@ def excavate_by_splitting(
         found = _discover(
             training,
             "Discovering deeper concepts" if level else "Discovering concepts",
-            Evidence(output.embeddings[:, :C], states, output.latent, data.y, unseen, magnitude, inputs),
+            Evidence(output.embeddings[:, :C], states, output.latent, data.y, unseen, magnitude, inputs, data.keys),
             settings,
             None if limit is None else limit - len(result.origins),
         )

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from excavate_cem import CEM, Layout
 
 from ..data.inputs import Classes
+from ..data.splits import Seen
 from ..encoders.base import Sign
 from ..encoders.choice import named_backbone, restore_encoder
 from ..errors import InputError
@@ -33,10 +34,13 @@ def _from(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name.removeprefix(f"{prefix}."): t for name, t in tensors.items() if name.startswith(f"{prefix}.")}
 
 
+def read_seen(rows: dict[str, Tensor]) -> Seen | None:
+    return Seen(**_from("seen", rows)) if "seen.first" in rows else None
+
+
 def write_run(folder: Path, fitted: Fitted, metrics: dict[str, Any], report: str, *, overwrite: bool) -> None:
     models, test, record = {part: getattr(fitted, part) for part in _MODELS}, fitted.test, fitted.record
     description = {
-        "format_version": 2 if fitted.whole else 1,
         "record": record,
         "classes": fitted.classes.describe(),
         "encoder": {"kind": type(fitted.encoder).__name__, "arguments": fitted.encoder.describe()},
@@ -48,7 +52,8 @@ def write_run(folder: Path, fitted: Fitted, metrics: dict[str, Any], report: str
         },
         "concepts": [asdict(concept) for concept in fitted.concepts],
         "views": len(fitted.views),
-        "test": test and {"initial_accuracy": test.initial_accuracy, "bank": test.bank and test.bank.names},
+        "test": test
+        and {"initial_accuracy": test.initial_accuracy, "bank": test.bank and test.bank.names, "notes": test.notes},
         "exhibits": fitted.exhibits,
         "explained": fitted.explained,
     }
@@ -62,6 +67,8 @@ def write_run(folder: Path, fitted: Fitted, metrics: dict[str, Any], report: str
         rows |= _under(f"view.{number}", vars(view))
     if test:
         rows |= _under("test", vars(test.rows)) | _under("bank", vars(test.bank) if test.bank else {})
+        rows |= {"scored": test.scored, "test keys": test.keys}
+    rows |= _under("seen", vars(fitted.seen) if fitted.seen else {})
     options = record.get("options") or {key: record[key] for key in ("method", "seed", "max_concepts")}
     files = {
         "model.safetensors": as_safetensors(weights),
@@ -105,10 +112,17 @@ def read_run(folder: Path, backbone: nn.Module | None, device: torch.device, *, 
             description["record"],
             {int(row): exhibit for row, exhibit in description["explained"].items()},
             whole=whole,
+            seen=read_seen(rows),
         )
         if test := description["test"]:
             bank = None if test["bank"] is None else Bank(test["bank"], rows["bank.test"], rows.get("bank.train"))
-            fitted.test = Test(Rows(**_from("test", rows)), bank, test["initial_accuracy"])
+            count = len(rows["test.y"])
+            scored, keys = (
+                rows.get("scored", torch.ones(count, dtype=torch.bool)),
+                rows.get("test keys", torch.arange(count)),
+            )
+            tested = Rows(**_from("test", rows))
+            fitted.test = Test(tested, bank, test["initial_accuracy"], scored, keys, test.get("notes", []))
             fitted.metrics = read_json(folder, "metrics.json")
     except InputError:
         raise

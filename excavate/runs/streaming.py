@@ -12,7 +12,7 @@ from ..data.streamed import MOST_BYTES_HELD
 from .fitted import Whole
 from .journal import Outcome, Report
 from .stages import Excavation
-from .training import Training, TrainingData
+from .training import Training
 
 _MOST_ROWS_HELD, _FEWEST_ROWS_HELD = 120_000, 5000
 _CHUNK_VALUES = 1 << 24
@@ -43,8 +43,9 @@ def extend(training: Training, result: Excavation, sample: Tensor, x: Any, y: Te
     found = training.journal.stage(f"Labelling all {len(x):,} rows", label, together=True)[0]["on"].to(device).float()
     found[sample] = result.labels[: len(sample), P:]
     concepts, settings = concepts.to(device), training.settings
-    everything = TrainingData(
-        x, y.to(device), concepts, torch.zeros_like(y, dtype=torch.bool), len(x), training.data.n_classes
+    none = torch.zeros_like(y, dtype=torch.bool)
+    everything = replace(
+        training.data, x=x, y=y.to(device), concepts=concepts, held_out=none, unseen=none, n_own=len(x)
     )
     size = settings.batch_size or min(1024, max(64, _BATCH_VALUES // x.shape[1:].numel())) * shards.size
     once = replace(settings, epochs=1, batch_size=size, learning_rate=min(settings.learning_rate or _RATE, _RATE))

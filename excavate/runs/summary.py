@@ -10,6 +10,7 @@ from torch import Tensor
 from excavate_cem import run_cem
 
 from ..data.inputs import Classes
+from ..data.names import fold
 from ..discovery.views import compact, contrast, principal_components
 from ..encoders.base import Encoder, Exhibit
 from .fitted import Concept, Fitted, Rows, View, set_of
@@ -47,7 +48,8 @@ def _view(latent: Tensor, inside: Tensor) -> View:
 def explained_rows(fitted: Fitted, rows: Any, x: Tensor) -> dict[int, Exhibit]:
     """A few of ``fitted.shown`` that the model gets right, and a few that it gets wrong."""
     right = fitted.run(fitted.shown.latent).task_logits.argmax(1) == fitted.shown.y
-    chosen = torch.cat([_sample(right, _EXPLAINED_RIGHT), _sample(~right, _EXPLAINED_WRONG)]).tolist()
+    fair = fitted.test.scored if fitted.test and fitted.test.scored.any() else torch.ones_like(right)
+    chosen = torch.cat([_sample(fair & right, _EXPLAINED_RIGHT), _sample(fair & ~right, _EXPLAINED_WRONG)]).tolist()
     return {row: fitted.encoder.exhibit(rows, x, row, fitted.sign_names) for row in chosen}
 
 
@@ -62,7 +64,10 @@ def summarise(
 ) -> Fitted:
     N, x, output = data.n_own, data.x, run_cem(result.final, data.x)
     states, logits, latent = result.labels[:N].cpu(), output.concept_logits[:N].cpu(), output.latent.cpu()
-    fresh = (name for name in (f"discovered {i}" for i in count(1)) if name not in provided)
+    # A column of the same name would be read as corrections.
+    source = record.get("source") or {}
+    taken = set(map(fold, [*provided, *source.get("columns", []), *getattr(encoder, "meanings", ())]))
+    fresh = (name for name in (f"discovered {i}" for i in count(1)) if name not in taken)
     names = [*provided, *islice(fresh, len(result.origins))]
     concepts = [Concept(name, True, None, None, 0, None, []) for name in provided]
     for name, origin in zip(names[len(provided) :], result.origins, strict=True):

@@ -76,8 +76,15 @@ class TrainingData:
     y: Tensor
     concepts: Tensor
     held_out: Tensor  # bool [N]: kept from every model that discovery looks at
+    unseen: Tensor  # bool [N]: those of them that repeat no input that the first model was trained on
+    keys: Tensor  # [N]: equal where the inputs are
     n_own: int  # rows before the validation rows, which no model trains on
     n_classes: int
+
+    @property
+    def checking(self) -> Tensor:
+        """The rows that say when to stop training. An initial model may have seen all that are held out."""
+        return self.unseen if self.unseen.any() else self.held_out
 
 
 @dataclass(frozen=True)
@@ -133,7 +140,7 @@ class Training:
                 paper_weights=settings.rarity_weights,
                 jitter=jitter,
                 rows=rows,
-                validation_rows=None if final else data.held_out.nonzero()[:, 0],
+                validation_rows=None if final else data.checking.nonzero()[:, 0],
                 compile=self.compile,
                 together=self.journal.shards.size > 1,
                 on_progress=report,

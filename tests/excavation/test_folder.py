@@ -94,7 +94,7 @@ def test_a_kill_while_one_run_replaces_another_leaves_a_whole_run(model, tmp_pat
     model.save(tmp_path)
 
     def dying(source, target):
-        if source.parent.name == ".next":
+        if source.parent.name.startswith(".next"):
             if len(done) == moves:
                 raise KeyboardInterrupt
             done.append(source)
@@ -105,6 +105,7 @@ def test_a_kill_while_one_run_replaces_another_leaves_a_whole_run(model, tmp_pat
         with pytest.raises(KeyboardInterrupt):
             renamed.save(tmp_path, overwrite=True)
     assert load(tmp_path).concepts_ == renamed.concepts_
-    (tmp_path / ".writing").mkdir()
-    (tmp_path / ".writing" / ".run.json.1.partial").touch()
+    (tmp_path / ".writing-7").mkdir()
+    for name in (".excavate", ".run.json.1.partial"):
+        (tmp_path / ".writing-7" / name).touch()
     assert sorted(contents(model.save(tmp_path, overwrite=True))) == sorted(FILES)

@@ -137,5 +137,8 @@ def test_a_run_serves_as_the_first_model_of_another(run, command, roles, frame, 
     assert found["stages"][0]["stage"] == "Discovering concepts"
     assert found["task_accuracy"]["initial"] == metrics(run)["task_accuracy"]["initial"]
     assert found["bank_recovered"] == 8
-    with pytest.raises(InputError, match="in that order"):
-        Excavator(initial=run).fit(frame, frame.total, frame[["b high", "a high"]] == "yes")
+    given = frame[["b high", "a high"]] == "yes"
+    model = Excavator(initial=run, max_concepts=0, progress=False).fit(frame, frame.total, given)
+    assert [(c.name, c.size) for c in model.concepts_] == [(name, given[name].sum()) for name in ("a high", "b high")]
+    with pytest.raises(InputError, match="was given the concepts"):
+        Excavator(initial=run).fit(frame, frame.total, given.rename(columns={"a high": "c high"}))

@@ -5,7 +5,7 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 from excavate import InputError
-from excavate.data.cells import as_numbers
+from excavate.data.numbers import Notation, Numbers
 from excavate.data.own import TableOptions, load_table_task
 from excavate.data.splits import Part, assign_parts
 from excavate.data.tables import read_table
@@ -16,6 +16,10 @@ ROLES = {"label": "total", "concepts": ["a high", "b high"], "bank": ["a", "b"]}
 
 def read(path, **options):
     return load_table_task(TableOptions(table=path, **ROLES | options), 0)
+
+
+def as_numbers(column, decimal):
+    return Numbers().values(column.rename("a"), Notation(column.to_frame("a"), decimal))
 
 
 def essence(task):
@@ -161,13 +165,13 @@ def test_splits_are_stratified_and_keep_groups_whole(seed):
     random = np.random.default_rng(seed)
     groups = random.integers(400, size=2000)
     classes = random.choice(4, 400, p=[0.6, 0.25, 0.1, 0.05])[groups]
-    parts = assign_parts(classes, None, pd.Series(groups), seed)
+    parts = assign_parts(classes, groups, seed)
     assert set(parts) == {Part.TRAIN, Part.HELD_OUT, Part.TEST}
     assert pd.Series(parts).groupby(groups).nunique().max() == 1
     assert_allclose(pd.Series(parts == Part.TEST).groupby(classes).mean(), 0.2, atol=0.1)
 
 
-def test_a_group_across_the_users_split_is_refused():
-    split, group = pd.Series(["train", "test"] * 20), pd.Series(np.arange(40) // 2, name="patient")
+def test_a_group_across_the_users_split_is_refused(frame, tmp_path):
+    frame.assign(split=["train", "test"] * 600, ward=frame.index // 2).to_csv(tmp_path / "t.csv", index=False)
     with pytest.raises(InputError, match="two sides"):
-        assign_parts(np.zeros(40, int), split, group, 0)
+        read(tmp_path / "t.csv", split_column="split", group_column="ward")
