@@ -347,6 +347,7 @@ def load_table_task(options: TableOptions, seed: int, earlier: EarlierRun | None
         source,
         table.notes,
         inputs.meanings,
+        None if related is None else np.r_[related[parts <= Part.HELD_OUT], related[parts == Part.VALIDATION]],
     )
 
 

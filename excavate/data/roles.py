@@ -7,7 +7,7 @@ import pandas as pd
 
 from .categories import as_keys
 from .cells import ANY_ABSENCE, as_text, is_numeric, without
-from .numbers import plain_numbers
+from .numbers import DATE, QUANTITY, plain_numbers
 from .splits import linked
 
 EXPORTED_SPLIT = "excavate split"  # export writes it, and then the discovered concepts
@@ -107,7 +107,8 @@ def _relates_rows(column: pd.Series, classes: np.ndarray) -> bool:
     if somebody or has_id_name(name):
         return bool(count >= _FEWEST_IDS or (somebody and count >= 5 and values.str.contains(r"\d").all()))
     numbered = values.str.fullmatch(r"[A-Za-z]+[-_ ]?\d+").all()
-    is_code = numbered or (len(values) <= 10 * count and not values.str.match(r"[-+<>($€£¥]*\d").any())
+    is_amount = (values.str.fullmatch(QUANTITY) | values.str.match(DATE) | values.str.match(r"[<>(]\D?\d")).mean() > 0.5
+    is_code = not is_amount and (numbered or len(values) <= 10 * count)
     return bool(
         is_code and 30 <= count <= len(values) / 1.5 and _purity(classes[known], values.to_numpy()) >= _AGREEMENT
     )

@@ -189,7 +189,7 @@ def shuffled_parts(count: int, ends: Sequence[int], random: np.random.Generator)
     return np.split(random.permutation(count), ends)
 
 
-# Discovery and TCAV keep one row of each input, so they can divide those one by one, without leaving the device.
+# Discovery and TCAV keep one row of each input, so they divide those without keys, and without leaving the device.
 
 
 def originals(keys: Tensor) -> tuple[Tensor, Tensor] | None:
@@ -203,14 +203,25 @@ def originals(keys: Tensor) -> tuple[Tensor, Tensor] | None:
     return first, places
 
 
-def two_samples(count: int, size: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Two samples of ``size`` rows that have none in common."""
-    order = torch.randperm(count, device=device)
-    return order[:size], order[size : 2 * size]
+def _draws(count: int, device: torch.device, groups: Tensor | None) -> Tensor:
+    """A uniform number for each row, which the rows of a group share."""
+    if groups is None:
+        return torch.rand(count, device=device)
+    return torch.rand(count, device=device)[groups.unique(return_inverse=True)[1]]
 
 
-def random_marks(count: int, share: float, device: torch.device) -> Tensor:
-    return torch.rand(count, device=device) < share
+def two_samples(count: int, size: int, device: torch.device, groups: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Two samples of ``size`` rows that have no row in common and, but for one at the cut, no group."""
+    if groups is None:
+        order = torch.randperm(count, device=device)
+        return order[:size], order[size : 2 * size]
+    halves = _draws(count, device, groups).argsort().tensor_split(2)
+    first, second = (half[torch.randperm(len(half), device=device)[:size]] for half in halves)
+    return first, second
+
+
+def random_marks(count: int, share: float, device: torch.device, groups: Tensor | None) -> Tensor:
+    return _draws(count, device, groups) < share
 
 
 def training_mask(problems: int, sizes: list[int], held_out: float = CAV_HELD_OUT) -> Tensor:

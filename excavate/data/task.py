@@ -37,6 +37,7 @@ class Task:
     source: dict[str, Any] | None = None  # how a table was read, for reading more like it
     notes: list[str] = field(default_factory=list)
     meanings: dict[str, Any] | None = None  # of a table's features, as decided on all its rows
+    groups: np.ndarray | None = None  # equal for related rows: of the training rows, then of any validation rows
 
 
 def one_hot(values: np.ndarray, count: int) -> np.ndarray:

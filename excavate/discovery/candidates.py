@@ -12,6 +12,7 @@ from excavate_kernels import kmeans_sweep
 from ..data.splits import two_samples
 from ..seeding import draw_seed
 from .discriminant import Discriminant
+from .evidence import Evidence
 from .geometry import Axis, Exclusivity, alike_but_for_means, cluster_means, dips_between, is_product, recurrence
 from .sets import EmbeddingSet
 from .settings import SplitSettings
@@ -54,7 +55,7 @@ class Partition:
 
 
 def subconcept_candidates(
-    rows: EmbeddingSet, embeddings: Tensor, latent: Tensor, axis: Axis, trusted: Tensor, settings: SplitSettings
+    rows: EmbeddingSet, embeddings: Tensor, latent: Tensor, axis: Axis, evidence: Evidence, settings: SplitSettings
 ) -> list[Partition]:
     """Partitions of one side of a concept, whose ``embeddings`` are ``[N, E]`` and whose own direction is ``axis``."""
     if len(rows.rows) < settings.min_set_size or len(latent) - len(rows.rows) < 2 * MIN_CLUSTER:
@@ -67,7 +68,7 @@ def subconcept_candidates(
     )
     exclusivity = Exclusivity(inside[:, E:], outside[:, E:])
     found = []
-    for partition, means in _recurring(rows, inside[:, E:], real, null, trusted, settings):
+    for partition, means in _recurring(rows, inside[:, E:], real, null, evidence, settings):
         least, most = map(float, exclusivity.of_pairs(means).aminmax())
         if axis.holds(means):
             found.append(partition)
@@ -76,26 +77,31 @@ def subconcept_candidates(
     return found
 
 
-def root_candidates(residual: Tensor, trusted: Tensor, settings: SplitSettings) -> list[Partition]:
+def root_candidates(residual: Tensor, evidence: Evidence, settings: SplitSettings) -> list[Partition]:
     """Partitions of all rows by one factor, from what the known concepts leave of the latent."""
     rows = EmbeddingSet.root(len(residual), residual.device)
     if len(residual) < settings.min_set_size:
         return []
     real, null = root_views(residual), root_views(structureless(residual))
-    found = [partition for partition, _ in _recurring(rows, residual, real, null, trusted, settings)]
+    found = [partition for partition, _ in _recurring(rows, residual, real, null, evidence, settings)]
     # Where there are several factors, a larger partition would mix them. One that is on or off goes first.
     alone = [p for p in found if p.k == 2 and p.separated and alike_but_for_means(real[-1], p.clusters)]
     return alone or found
 
 
 def _recurring(
-    rows: EmbeddingSet, latent: Tensor, real: list[Tensor], null: list[Tensor], trusted: Tensor, settings: SplitSettings
+    rows: EmbeddingSet,
+    latent: Tensor,
+    real: list[Tensor],
+    null: list[Tensor],
+    evidence: Evidence,
+    settings: SplitSettings,
 ) -> Iterator[tuple[Partition, Tensor]]:
     """The clusterings that are tighter than the same view's null and come back on other rows, with their means."""
-    n, device = len(rows.rows), trusted.device
+    n, device = len(rows.rows), latent.device
     ks = range(2, min(settings.max_clusters, n // (2 * MIN_CLUSTER)) + 1)
     half = min(n // 2, _SWEEP_ROWS)
-    first, second = two_samples(n, half, device)
+    first, second = two_samples(n, half, device, None if evidence.groups is None else evidence.groups[rows.rows])
     seed = draw_seed(device)
     sweeps = kmeans_sweep(
         [view[first] for view in real + null], ks, n_init=_RESTARTS, silhouette_rows=_SILHOUETTE_ROWS, seed=seed
@@ -103,7 +109,7 @@ def _recurring(
     repeats = kmeans_sweep([view[second] for view in real], ks, n_init=_RESTARTS, silhouette_rows=0, seed=seed)
     # Two samples' silhouettes differ by chance, by more in smaller samples.
     margin = 0.01 + 0.5 / math.sqrt(min(half, _SILHOUETTE_ROWS))
-    checked, discriminant, whole = trusted[rows.rows], Discriminant(latent), Partition.whole(rows)
+    checked, discriminant, whole = evidence.trusted[rows.rows], Discriminant(latent), Partition.whole(rows)
     for view, sweep, noise, repeat in zip(real, sweeps, sweeps[len(real) :], repeats, strict=False):
         for entry, (k, tightness) in enumerate(zip(ks, (sweep.silhouette - noise.silhouette).tolist(), strict=True)):
             if tightness <= margin:

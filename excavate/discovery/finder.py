@@ -41,7 +41,7 @@ class Finder:
         for rows in sets:
             assert rows.concept is not None
             embeddings, axis = cleaned(self.evidence.embeddings[:, rows.concept]), self.axes[rows.concept]
-            found[rows] = subconcept_candidates(rows, embeddings, latent, axis, self.evidence.trusted, self.settings)
+            found[rows] = subconcept_candidates(rows, embeddings, latent, axis, self.evidence, self.settings)
         return found
 
     def cross_cutting(self, known: list[Partition], *, by_cell: bool = False) -> list[Partition]:
@@ -50,7 +50,7 @@ class Finder:
         # A peel comes before the sets' own splits are known, so it asks more: one branch of a hierarchy, or
         # unrelated splits of two cells, could pass for a factor.
         new, same = (0.8, 0.8) if by_cell else (0.5, 0.6)
-        options = self.not_determined(root_candidates(residual, self.evidence.trusted, self.settings), known, new)
+        options = self.not_determined(root_candidates(residual, self.evidence, self.settings), known, new)
         return [p for p in options if same_in_every_cell(residual, p.clusters, cells, same)]
 
     def not_determined(self, options: list[Partition], known: list[Partition], share: float = 0.5) -> list[Partition]:

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from ..data.splits import random_marks
 from .candidates import Partition
-from .evidence import Evidence
+from .evidence import Evidence, independent_rows
 from .geometry import recurrence
 from .sets import EmbeddingSet
 from .settings import SplitSettings
@@ -35,7 +35,7 @@ def graded_splits(evidence: Evidence, sets: list[EmbeddingSet], settings: SplitS
     assert evidence.y is not None
     x = standardised(evidence.features)
     classes, strength = functional.one_hot(evidence.y).float(), _RIDGE * x.shape[1]
-    unseen = evidence.unseen if evidence.unseen is not None else random_marks(len(x), 0.2, x.device)
+    unseen = evidence.unseen if evidence.unseen is not None else random_marks(len(x), 0.2, x.device, evidence.groups)
     everywhere = _ridge(x, classes, ~unseen, strength)
     splits = []
     for rows in sets:
@@ -51,9 +51,10 @@ def graded_splits(evidence: Evidence, sets: list[EmbeddingSet], settings: SplitS
         own, others = (_ridge(x, left, part, strength) for part in (fitting, outside))
         pairs = torch.cat([left, own], 1)
         pairs = (pairs - _ridge(others, pairs, checking, 1e-6))[checking]
-        if not torch.corrcoef(pairs.T)[0, 1] * len(pairs) ** 0.5 > NormalDist().inv_cdf(1 - _CHANCE / len(sets)):
+        worth = independent_rows(pairs.prod(1), None if evidence.groups is None else evidence.groups[checking])
+        if not torch.corrcoef(pairs.T)[0, 1] * worth**0.5 > NormalDist().inv_cdf(1 - _CHANCE / len(sets)):
             continue
-        half = random_marks(len(x), 0.5, x.device)
+        half = random_marks(len(x), 0.5, x.device, evidence.groups)
         scores = (
             _ridge(x, target, part, strength)[rows.rows, 0] for part in (rows.inside, fitting & half, fitting & ~half)
         )

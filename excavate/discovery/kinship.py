@@ -65,7 +65,7 @@ def class_groups(evidence: Evidence, settings: SplitSettings) -> Iterator[Partit
     x, K = standardised(evidence.features), int(y.max()) + 1
     means = cluster_means(x, y, K)
     whole = _distances(means)
-    halves = (random_marks(len(x), 0.5, x.device) for _ in range(_RESAMPLES))
+    halves = (random_marks(len(x), 0.5, x.device, evidence.groups) for _ in range(_RESAMPLES))
     resampled = [_distances(cluster_means(x[half], y[half], K)) for half in halves]
     # Dealing each feature out afresh leaves classes as distinct as before, but unrelated.
     unrelated = [_distances(means.gather(0, torch.rand_like(means).argsort(0))) for _ in range(2 * _RESAMPLES)]

@@ -49,7 +49,9 @@ class Search:
         for partition in selection.splits:
             self._prune(partition)
         if self.evidence.unseen is not None:
-            for partition in [p for p in selection.splits if not selection.confirmed(p, self.trusted)]:
+            for partition in [
+                p for p in selection.splits if not selection.confirmed(p, self.trusted, self.evidence.groups)
+            ]:
                 selection.choose(partition.set, [])
         self._attach_roots(selection)
         return sorted(selection.splits, key=lambda p: -float(selection.savings(p).mean()))

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .candidates import Partition
 from .description import cells_of, row_costs, shared_cost
+from .evidence import independent_rows
 from .sets import EmbeddingSet
 
 Options = Mapping[EmbeddingSet, Sequence[Partition]]
@@ -89,7 +90,9 @@ class Selection:
         unsplit, split = row_costs(self.cells(partition.set), self.y, states)
         return unsplit - split
 
-    def confirmed(self, partition: Partition, rows: Tensor) -> bool:
+    def confirmed(self, partition: Partition, rows: Tensor, groups: Tensor | None) -> bool:
         """Whether its savings on ``rows`` are two standard errors above nothing."""
-        saved = self.savings(partition)[rows & partition.set.inside]
-        return len(saved) > 1 and bool(saved.mean() > 2 * saved.std() / len(saved) ** 0.5)
+        rows = rows & partition.set.inside
+        saved = self.savings(partition)[rows]
+        worth = independent_rows(saved, None if groups is None else groups[rows])
+        return len(saved) > 1 and bool(saved.mean() > 2 * saved.std() / worth**0.5)

@@ -213,7 +213,7 @@ class Excavator:
                 source = initial or backbone
                 weights = source.state_dict().values() if isinstance(source, nn.Module) else [source]
                 job = {
-                    "data": digest(encoder.identity(given.rows), given.y, given.concepts, given.held_out),
+                    "data": digest(encoder.identity(given.rows), given.y, given.concepts, given.held_out, given.groups),
                     "settings": digest(record, encoder.describe() if encoder.slow else None, *weights),
                 }
             if any(each["data"] != job["data"] for each in from_all(self.shards, job) if each):
@@ -253,7 +253,11 @@ class Excavator:
         """Fit on a task's training rows, and return the evaluation on its test rows."""
         train, held, test = task.train, task.validation, task.test
         about = record | {"source": task.source, "notes": task.notes}
-        holding = {"validation": held and (held.x, held.y, held.concepts), "held_out": task.held_out, "groups": None}
+        holding = {
+            "validation": held and (held.x, held.y, held.concepts),
+            "held_out": task.held_out,
+            "groups": task.groups,
+        }
         self._fit(train.x, train.y, train.concepts, task.concept_names, checkpoints, task.meanings, about, **holding)
         if self.shards.rank:
             return self.metrics_

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from excavate_cem import CEM, Schedule, fit_cem, latent_size, place
 
 from ..data.inputs import Classes, read_states, unpack
-from ..data.splits import Seen, are_few, groups_of, hold_out, repeats
+from ..data.splits import Seen, are_few, groups_of, hold_out, linked, repeats
 from ..data.streamed import Streamed
 from ..encoders.base import Encoder
 from ..encoders.pretrained import Pretrained
@@ -51,6 +51,7 @@ class Divided(Labelled):
 
     held_out: Tensor
     unseen: Tensor  # the held-out rows whose inputs the first model is not trained on
+    groups: Tensor | None  # equal where rows are related
     n_own: int
     n_classes: int
 
@@ -70,13 +71,13 @@ def read_validation(
     return Labelled(rows, codes, read_concepts(concepts, "validation concepts", len(rows)), encoder.keys(rows))
 
 
-def _related(groups: Any, rows: int) -> np.ndarray:
+def _related(groups: Any, own: int, validation: int) -> np.ndarray:
+    """Group numbers. They may go on to cover the validation rows, which are otherwise related to none."""
     values = np.asarray(groups.cpu() if isinstance(groups, Tensor) else groups)
-    if values.shape != (rows,):
-        raise InputError(
-            f"groups must hold one value for each of the {rows} rows of X, got shape {list(values.shape)}."
-        )
-    return values.astype(str) if values.dtype.kind == "O" else values
+    if values.shape not in ((own,), (own + validation,)):
+        raise InputError(f"groups must hold one value for each of the {own} rows of X, got shape {list(values.shape)}.")
+    numbers = linked(values.astype(str) if values.dtype.kind == "O" else values)
+    return np.concatenate([numbers, np.arange(len(numbers), own + validation)])
 
 
 def divided(
@@ -96,8 +97,8 @@ def divided(
         sample: The only rows of ``own`` to take, if not all.
         earlier: The inputs that the initial model's run has used, if that is known.
     """
-    if sum(each is not None for each in (validation, held_out, groups)) > 1:
-        raise InputError("Pass only one of validation, held_out and groups: each says which rows are held out.")
+    if validation is not None and held_out is not None:
+        raise InputError("Pass validation or held_out, not both: each says which rows are held out.")
     count = len(own.y)
     chosen = torch.arange(count) if sample is None else sample
     if sample is not None or isinstance(own.rows, Streamed):
@@ -105,7 +106,10 @@ def divided(
     N = len(chosen)
     if N < _FEWEST_ROWS:
         raise InputError(f"X has {N} rows. Training needs at least {_FEWEST_ROWS}, and discovery some hundreds.")
-    rows = own
+    rows, related = own, None
+    if groups is not None:
+        related = _related(groups, count, 0 if validation is None else len(validation.y))
+        related = np.concatenate([related[chosen.numpy()], related[count:]])
     if validation is not None:
         rows = own.followed_by(validation)
         marks = torch.arange(len(rows.y)) >= N
@@ -114,12 +118,12 @@ def divided(
         if not 0 < marks.sum() <= N / 2:
             raise InputError(f"held_out marks {int(marks.sum())} of {N} rows. Mark about a tenth, and at most half.")
     else:
-        related = None if groups is None else _related(groups, count)[chosen.numpy()]
         trained = None if earlier is None else earlier.among(own.keys, earlier.first).numpy()
         random = np.random.default_rng(seed)
         marks = torch.from_numpy(hold_out(own.y.numpy(), groups_of(own.keys, related), random, trained))
     unseen = _unseen(rows.keys, marks, earlier)
-    return Divided(rows.rows, rows.y, rows.concepts, rows.keys, marks, unseen, N, n_classes)
+    numbers = None if related is None else torch.from_numpy(related)
+    return Divided(rows.rows, rows.y, rows.concepts, rows.keys, marks, unseen, numbers, N, n_classes)
 
 
 def _unseen(keys: Tensor, held_out: Tensor, earlier: Seen | None) -> Tensor:
@@ -154,7 +158,8 @@ def training_data(encoder: Encoder, given: Divided, journal: Journal) -> Trainin
         x = encoder.encode(given.rows)
     labels = (each.to(journal.device) for each in (given.y, given.concepts, given.held_out, given.unseen, given.keys))
     y, concepts, held_out, unseen, keys = labels
-    return TrainingData(place(x, journal.device), y, concepts, held_out, unseen, keys, given.n_own, given.n_classes)
+    x, groups = place(x, journal.device), None if given.groups is None else given.groups.to(journal.device)
+    return TrainingData(x, y, concepts, held_out, unseen, keys, groups, given.n_own, given.n_classes)
 
 
 class _Reading(nn.Module):

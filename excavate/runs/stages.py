@@ -100,7 +100,17 @@ def excavate_by_splitting(
         found = _discover(
             training,
             "Discovering deeper concepts" if level else "Discovering concepts",
-            Evidence(output.embeddings[:, :C], states, output.latent, data.y, unseen, magnitude, inputs, data.keys),
+            Evidence(
+                output.embeddings[:, :C],
+                states,
+                output.latent,
+                data.y,
+                unseen,
+                magnitude,
+                inputs,
+                data.keys,
+                data.groups,
+            ),
             settings,
             None if limit is None else limit - len(result.origins),
         )

@@ -78,6 +78,7 @@ class TrainingData:
     held_out: Tensor  # bool [N]: kept from every model that discovery looks at
     unseen: Tensor  # bool [N]: those of them that repeat no input that the first model was trained on
     keys: Tensor  # [N]: equal where the inputs are
+    groups: Tensor | None  # [N]: equal where rows are related
     n_own: int  # rows before the validation rows, which no model trains on
     n_classes: int
 

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from PIL import Image
 
 from excavate import Educer, Excavator
@@ -95,10 +96,22 @@ def test_rows_of_one_person_stay_together_unasked(fit, noise, name, spelling):
     assert sides(fit(frame, "--ignore", name, "--epochs", 1).export(), name) == 2
 
 
-def test_groups_in_python_are_held_out_whole(quick, noise):
-    people = noise(150)
-    x = np.repeat(people.iloc[:, :30].to_numpy(), 5, 0) + noise(750, seed=1).iloc[:, :30].to_numpy() / 10
-    assert quick(epochs=25).fit(x, people.kind.repeat(5), groups=np.arange(750) // 5).concepts_ == []
+def test_groups_in_python_are_held_out_whole(quick, noise, monkeypatch):
+    from excavate.runs import training
+
+    used, fit = [], training.fit_cem
+    monkeypatch.setattr(training, "fit_cem", lambda *a, **options: used.append(options["rows"]) or fit(*a, **options))
+    frame, people = noise(750), np.random.default_rng(0).permutation(750) // 5
+    quick(epochs=1, max_concepts=0).fit(frame.iloc[:, :30], frame.kind, groups=[f"p{each}" for each in people])
+    assert set(np.bincount(people[used[0]])) == {0, 5}
+
+
+def test_related_rows_count_as_few_when_a_concept_is_confirmed():
+    from excavate.discovery.evidence import independent_rows
+
+    values, groups = torch.randn(500, generator=torch.Generator().manual_seed(0)), torch.arange(500) // 5
+    assert independent_rows(values[groups], groups) == pytest.approx(99)
+    assert independent_rows(values, groups) > 400
 
 
 def test_rows_that_the_initial_run_trained_on_are_never_test_rows(fit, refusal, tables, saved):

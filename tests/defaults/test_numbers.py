@@ -39,8 +39,9 @@ def test_accuracy_is_that_of_a_tree(quick, change):
 
     x = np.random.default_rng(1).normal(size=(2000, 4))
     y, x = 2 * (x[:, 0] > 0) + (x[:, 1] > 0), CHANGES[change](x)
+    y[x[:, 0] == -999] = 4  # that a value is missing says something too
     tree = HistGradientBoostingClassifier(max_iter=20).fit(x[:1500], y[:1500]).score(x[1500:], y[1500:])
-    model = quick(max_concepts=0).fit(x[:1500], y[:1500])
+    model = quick(max_concepts=0, epochs=None).fit(x[:1500], y[:1500])
     assert (model.predict(x[1500:]) == y[1500:]).mean() > tree - 0.05
 
 
