@@ -30,7 +30,7 @@ class Buffer {
   std::unique_ptr<T, Free> data_;
 };
 
-// S point sets, padded to N rows each. Distances are taken after moving each set to its origin.
+// S point sets, padded to N rows each. Distances are taken after moving each set to its origin, which is exact.
 template <class T>
 struct Points {
   const T* x;           // [S, N, D]
@@ -90,6 +90,7 @@ class Block {
   explicit Block(Index D) : D_(D), panels_(BLOCK * D) {}
 
   int count() const { return count_; }
+  uint64_t lanes() const { return ~uint64_t(0) >> (BLOCK - count_); }  // a bit for each point
   const T* norms() const { return norms_; }
 
   // Takes rows [begin, end) of a set, at most BLOCK of them.

@@ -113,26 +113,28 @@ class LloydStep {
 
   // The distance behind a score, pushed by its rounding error to the side that `Sign` gives.
   template <int Sign>
-  static INLINE Vec<T> bound(Vec<T> score, Vec<T> norm) {
-    return roots<T>(maximum(norm * (1 + Sign * 4 * std::numeric_limits<T>::epsilon()) + T(2) * score, Vec<T>{}));
+  INLINE Vec<T> bound(Vec<T> score, Vec<T> norm) const {
+    const T error = Sign * rounding_;
+    return roots<T>(maximum(norm * (1 + 2 * error) + score * (2 + 2 * error), Vec<T>{}));
   }
 
   static INLINE bool doubt(Index p, Index first, const Block<T>& block, uint64_t sure, Findings& found) {
-    const uint64_t rows = ~sure & (~uint64_t(0) >> (BLOCK - block.count()));
+    const uint64_t rows = ~sure & block.lanes();
     if (rows) found.doubts.push_back({int32_t(p), int32_t(first), rows});
     return rows;
   }
 
   void assign_block(Index p, Index first, const Block<T>& block, const T* scores, Findings& found) const {
-    Lowest<T> lowest;
+    Nearest<T> nearest(points_, centres_);
+    const auto row_at = [first](int i) { return first + i; };
     if (plans_[p].mode == PLAIN) {
-      lowest.template find<false>(scores, centres_.k[p]);
+      nearest.template find<false>(p, block, scores, row_at);
     } else {
-      lowest.template find<true>(scores, centres_.k[p]);
+      nearest.template find<true>(p, block, scores, row_at);
       uint64_t sure = 0;
       UNROLL for (int i = 0; i < BLOCK; i += L) {
         const Vec<T> norm = load(block.norms() + i);
-        const Vec<T> own = bound<1>(load(lowest.best + i), norm), other = bound<-1>(load(lowest.second + i), norm);
+        const Vec<T> own = bound<1>(load(nearest.best + i), norm), other = bound<-1>(load(nearest.second + i), norm);
         store(upper(p) + first + i, own);
         store(lower(p) + first + i, other);
         sure |= lanes_below<T>(own + 2 * plans_[p].drift, other) << i;
@@ -140,7 +142,7 @@ class LloydStep {
       doubt(p, first, block, sure, found);
     }
     int32_t* stored = labels_ + p * points_.N + first;
-    const BlockLabels before(stored, block.count()), after(lowest.label, block.count());
+    const BlockLabels before(stored, block.count()), after(nearest.label, block.count());
     if (!before.differing(after)) return;
     found.changes.push_back({before, int32_t(p), int32_t(first)});
     std::copy_n(after.values, block.count(), stored);
@@ -200,20 +202,20 @@ class LloydStep {
       const Index k = centres_.k[p];
       Block<T> block(D);
       Buffer<T> scores(k * BLOCK);
-      Lowest<T> lowest;
+      Nearest<T> nearest(points_, centres_);
       for (Index first = begin; first < end; first += BLOCK) {
         const int32_t* row = &rows[p][first];
         block.gather(points_, p / centres_.R, row, end - first);
         block.scores(plans_[p].rows.data(), plans_[p].half_norms.data(), k, scores.get());
-        lowest.template find<true>(scores.get(), k);
+        nearest.template find<true>(p, block, scores.get(), [row](int i) { return row[i]; });
         UNROLL for (int i = 0; i < BLOCK; i += L) {
-          store(lowest.best + i, bound<1>(load(lowest.best + i), load(block.norms() + i)));
-          store(lowest.second + i, bound<-1>(load(lowest.second + i), load(block.norms() + i)));
+          store(nearest.best + i, bound<1>(load(nearest.best + i), load(block.norms() + i)));
+          store(nearest.second + i, bound<-1>(load(nearest.second + i), load(block.norms() + i)));
         }
         for (int i = 0; i < block.count(); ++i) {
-          upper(p)[row[i]] = lowest.best[i];
-          lower(p)[row[i]] = lowest.second[i];
-          labels_[p * points_.N + row[i]] = lowest.label[i];
+          upper(p)[row[i]] = nearest.best[i];
+          lower(p)[row[i]] = nearest.second[i];
+          labels_[p * points_.N + row[i]] = nearest.label[i];
         }
       }
     });
@@ -275,6 +277,7 @@ class LloydStep {
   double* const sums_;
   T *const bounds_, *const history_;
   const Index D = points_.D, K = centres_.K, P = points_.S * centres_.R, stride_ = whole_blocks(points_.N);
+  const T rounding_ = score_rounding<T>(D);
   std::vector<Plan> plans_ = std::vector<Plan>(P);
   std::vector<char> touched_ = std::vector<char>(P * whole_blocks(K));
 };

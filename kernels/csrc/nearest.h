@@ -83,16 +83,84 @@ class Scorer {
   Index widest_ = 0;
 };
 
-// For each point of a block, the lowest of k scores, whose it is and, if asked, the next lowest.
+// Rounding moves a squared distance d² that comes from a score by less than this share of |x|² + d².
+// It grows with D because, after one large product, all the small ones can be rounded the same way.
 template <class T>
-struct Lowest {
-  alignas(64) Int<T> label[BLOCK];
-  alignas(64) T best[BLOCK];
-  alignas(64) T second[BLOCK];
+constexpr T score_rounding(Index D) {
+  return (6 + T(D) / 4) * std::numeric_limits<T>::epsilon();
+}
 
-  template <bool Second>
-  INLINE void find(const T* scores, Index k) {
-    constexpr int L = LANES<T>, CHAINS = 4;
+// |x - b|² - |x - a|², as (a - b)·((x - a) + (x - b)), which keeps its digits however far x is from zero or from both.
+template <class T>
+INLINE T extra_distance(const T* x, const T* origin, const T* a, const T* b, Index D) {
+  auto term = [](auto x, auto a, auto b) { return (a - b) * ((x - a) + (x - b)); };
+  Vec<T> lanes{};
+  Index d = 0;
+  for (; d + LANES<T> <= D; d += LANES<T>) lanes += term(load(x + d) - load(origin + d), load(a + d), load(b + d));
+  T total = d ? sum_lanes<T>(lanes) : 0;
+  for (; d < D; ++d) total += term(x[d] - origin[d], a[d], b[d]);
+  return total;
+}
+
+// For each point of a block, its nearest centre. The scores decide, unless several are within rounding of the lowest.
+template <class T>
+class Nearest {
+ public:
+  alignas(64) Int<T> label[BLOCK];
+  alignas(64) T best[BLOCK];    // the lowest score
+  alignas(64) T second[BLOCK];  // if asked for: the lowest among the other centres
+
+  Nearest(const Points<T>& points, const Centres<T>& centres) : points_(points), centres_(centres) {}
+
+  // scores is [k][BLOCK], for all the centres of problem p. Lane i of the block holds row row_at(i).
+  template <bool Second, class RowAt>
+  INLINE void find(Index p, const Block<T>& block, const T* scores, RowAt row_at) {
+    const Index k = centres_.k[p];
+    const uint64_t sure = Second ? two_lowest(block.norms(), scores, k) : lowest(block.norms(), scores, k);
+    for (uint64_t left = ~sure & block.lanes(); left; left &= left - 1) {
+      const int i = __builtin_ctzll(left);
+      label[i] = nearest_contender(p, row_at(i), scores + i, limit(best[i], block.norms()[i]));
+      second[i] = best[i];
+    }
+  }
+
+ private:
+  static constexpr int L = LANES<T>, CHAINS = 4;
+
+  // The highest score that the nearest centre can have.
+  template <class V>
+  INLINE V limit(V lowest, V norm) const {
+    const V squared_distance = maximum(norm + 2 * lowest, V{});
+    return lowest + rounding_ * (norm + squared_distance);
+  }
+
+  // Sets best and label. Returns the lanes that have one contender only.
+  INLINE uint64_t lowest(const T* norms, const T* scores, Index k) {
+    uint64_t sure = 0;
+    for (int first = 0; first < BLOCK; first += CHAINS * L) {
+      Vec<T> least[CHAINS], highest[CHAINS];
+      UNROLL for (int v = 0; v < CHAINS; ++v) least[v] = load(scores + first + v * L);
+      for (Index row = 1; row < k; ++row)
+        UNROLL for (int v = 0; v < CHAINS; ++v) least[v] = minimum(least[v], load(scores + row * BLOCK + first + v * L));
+      UNROLL for (int v = 0; v < CHAINS; ++v) highest[v] = limit(least[v], load(norms + first + v * L));
+      // Contender j adds k + j, so one total tells whether there is just one, and which. It costs no more than an argmin.
+      Vec<T> total[CHAINS] = {}, mark = Vec<T>{} + T(k);
+      for (Index row = 0; row < k; ++row, mark += 1)
+        UNROLL for (int v = 0; v < CHAINS; ++v)
+          total[v] = load(scores + row * BLOCK + first + v * L) > highest[v] ? total[v] : total[v] + mark;
+      UNROLL for (int v = 0; v < CHAINS; ++v) {
+        const Vec<T> which = minimum(total[v], mark) - T(k);
+        store(label + first + v * L, __builtin_convertvector(which, Vec<Int<T>>));
+        store(best + first + v * L, least[v]);
+        sure |= lanes_below<T>(total[v], mark) << (first + v * L);
+      }
+    }
+    return sure;
+  }
+
+  // The same, and sets second.
+  INLINE uint64_t two_lowest(const T* norms, const T* scores, Index k) {
+    uint64_t sure = 0;
     for (int first = 0; first < BLOCK; first += CHAINS * L) {
       Vec<T> least[CHAINS], next[CHAINS];
       Vec<Int<T>> where[CHAINS] = {}, j{};
@@ -104,7 +172,7 @@ struct Lowest {
         j += 1;
         UNROLL for (int v = 0; v < CHAINS; ++v) {
           const Vec<T> score = load(scores + row * BLOCK + first + v * L);
-          if (Second) next[v] = minimum(next[v], maximum(least[v], score));
+          next[v] = minimum(next[v], maximum(least[v], score));
           where[v] = score < least[v] ? j : where[v];
           least[v] = minimum(score, least[v]);
         }
@@ -112,10 +180,28 @@ struct Lowest {
       UNROLL for (int v = 0; v < CHAINS; ++v) {
         store(label + first + v * L, where[v]);
         store(best + first + v * L, least[v]);
-        if (Second) store(second + first + v * L, next[v]);
+        store(second + first + v * L, next[v]);
+        sure |= lanes_below<T>(limit(least[v], load(norms + first + v * L)), next[v]) << (first + v * L);
       }
     }
+    return sure;
   }
+
+  // Compares, from differences, the centres whose scores are not above `highest`. Ties go to the lower index.
+  NOINLINE Index nearest_contender(Index p, Index row, const T* scores, T highest) const {
+    const Index D = points_.D, s = p / centres_.R;
+    const T *x = points_.row(s, row), *origin = points_.origin + s * D, *centres = centres_.values + p * centres_.K * D;
+    Index leader = -1;
+    for (Index j = 0; j < centres_.k[p]; ++j) {
+      if (scores[j * BLOCK] > highest) continue;
+      if (leader < 0 || extra_distance(x, origin, centres + leader * D, centres + j * D, D) < 0) leader = j;
+    }
+    return leader;
+  }
+
+  const Points<T>& points_;
+  const Centres<T>& centres_;
+  const T rounding_ = score_rounding<T>(points_.D);
 };
 
 template <class T>
@@ -127,21 +213,21 @@ void nearest(Workers& workers, const Points<T>& points, const Centres<T>& centre
   const Index D = points.D;
   workers.run(spans.size(), scorer.work(), [&](Index task) {
     Buffer<T> gap(D);
-    Lowest<T> lowest;
+    Nearest<T> found(points, centres);
     scorer.score(spans[task], [&](Index p, Index first, const Block<T>& block, const T* scores) {
-      lowest.template find<false>(scores, centres.k[p]);
+      found.template find<false>(p, block, scores, [first](int i) { return first + i; });
       T* distance = distances + p * points.N + first;
       const T* norm = block.norms();
       const int count = block.count();
       int close = 0;
       for (int i = 0; i < count; ++i) {
-        labels[p * points.N + first + i] = lowest.label[i];
-        distance[i] = norm[i] + 2 * lowest.best[i];
+        labels[p * points.N + first + i] = found.label[i];
+        distance[i] = norm[i] + 2 * found.best[i];
         close |= distance[i] < norm[i] * CANCELLATION<T>;
       }
       for (int i = 0; close && i < count; ++i) {
         if (distance[i] >= norm[i] * CANCELLATION<T>) continue;
-        const T* centre = centres.values + (p * centres.K + lowest.label[i]) * D;
+        const T* centre = centres.values + (p * centres.K + found.label[i]) * D;
         points.copy_centred(spans[task].set, first + i, gap.get());
         for (Index d = 0; d < D; ++d) gap.get()[d] -= centre[d];
         distance[i] = squared_norm(gap.get(), D);

@@ -69,8 +69,16 @@ def like(result: Tensor, original: Any) -> Any:
     if is_cupy(original):
         import cupy
 
-        return cupy.from_dlpack(result)
+        # CuPy takes only GPU memory through DLPack.
+        values = result.numpy(force=True) if result.is_cpu else cupy.from_dlpack(result.detach())
+        with original.device:
+            return cupy.asarray(values)
     return result.cpu().numpy()
+
+
+def on_host(array: Any) -> Any:
+    """A torch or CuPy array as NumPy, which scikit-learn reads. Anything else is left as it is."""
+    return as_tensor(array, "array").cpu().numpy() if is_device_array(array) else array
 
 
 def widest_float(device: torch.device) -> torch.dtype:

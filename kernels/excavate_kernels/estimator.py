@@ -13,11 +13,11 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 from torch import Tensor
 
-from .arrays import as_matrix, as_tensor, is_device_array, like, require_finite
+from .arrays import as_matrix, as_tensor, is_device_array, like, on_host, require_finite, widest_float
 from .backends import entry_point, select_backend
 from .backends.reference import Backend
-from .kmeans import fit_kmeans, plus_plus_seeds, total_variance
-from .points import PointSets
+from .kmeans import fit_kmeans, measure_spread, plus_plus_seeds
+from .points import PointSets, exact_origin
 from .shards import current_shards, refuse_sharding
 
 _SCALARS = (int, float, str, bool, type(None))
@@ -32,22 +32,33 @@ class KMeans(cluster.KMeans):
     restarts run as one batch. Sparse input, a callable ``init`` and ``verbose`` go to scikit-learn.
     """
 
+    init: Any
+    cluster_centers_: Any
+    labels_: Any
+
     @entry_point
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> "KMeans":
         if issparse(X) or callable(self.init) or self.verbose:
             refuse_sharding("sparse input, a callable init or verbose")
-            super().fit(X, y, sample_weight=sample_weight)
+            self._fit_in_scikit_learn(X, sample_weight)
             return self
         x = self._read(X, reset=True)
         shards = current_shards()
         self._check_parameters(shards.count(len(x)))
         points = PointSets.of([x], _read_weights(sample_weight, x))
         backend = select_backend(x.device, x.dtype, single=True)
-        tolerance = self.tol * total_variance(backend, points) / x.shape[1]
+        spread = measure_spread(backend, points)
         starts = self._starts(backend, points.for_seeding())
         k = torch.full(starts.shape[:2], self.n_clusters, dtype=torch.int32, device=x.device)
         fits = fit_kmeans(
-            backend, points, starts, k, restarts=self._n_init, max_iter=self.max_iter, tolerance=tolerance
+            backend,
+            points,
+            starts,
+            k,
+            restarts=self._n_init,
+            max_iter=self.max_iter,
+            tolerance=spread.variance * (self.tol / x.shape[1]),
+            fresh_sums=spread.has_far_rows,
         )
 
         self.cluster_centers_ = like(fits.centres[0, 0], X)
@@ -85,13 +96,27 @@ class KMeans(cluster.KMeans):
         """The distance from each row to each centre."""
         if issparse(X):
             return super().transform(X)
-        points, centres = self._against_centres(X)
-        distances = select_backend(centres.device, centres.dtype).squared_distances(points, centres)[0]
-        require_finite(distances.amax(), points.x, "X")
-        return like(distances.sqrt_().T.contiguous(), X)
+        check_is_fitted(self)
+        return like(self._distances(self._read(X, reset=False)), X)
+
+    def _transform(self, X: Any) -> Any:
+        """What scikit-learn's ``transform`` and ``fit_transform`` call, once they have checked ``X``."""
+        return super()._transform(X) if issparse(X) else like(self._distances(as_matrix(X, "X")), X)
 
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
         return self.fit(X, sample_weight=sample_weight).transform(X)
+
+    def _fit_in_scikit_learn(self, X: Any, sample_weight: Any) -> None:
+        """It reads arrays on the host only, so they go there, and its results come back."""
+        init = self.init
+        self.init = (lambda *args, **kwargs: on_host(init(*args, **kwargs))) if callable(init) else on_host(init)
+        try:
+            super().fit(on_host(X), sample_weight=on_host(sample_weight))
+        finally:
+            self.init = init
+        if is_device_array(X):
+            self.cluster_centers_ = like(torch.from_numpy(self.cluster_centers_), X)
+            self.labels_ = like(torch.from_numpy(self.labels_), X)
 
     # scikit-learn's own checks take longer than a small fit, so the plain cases pass them by.
 
@@ -145,15 +170,23 @@ class KMeans(cluster.KMeans):
         rows = [random.choice(len(x), self.n_clusters, replace=False, p=chances) for _ in range(self._n_init)]
         return points.take(torch.from_numpy(np.stack(rows)).to(x.device)[None])
 
-    def _against_centres(self, X: Any) -> tuple[PointSets, Tensor]:
-        check_is_fitted(self)
-        x = self._read(X, reset=False)
-        centres = as_matrix(self.cluster_centers_, "cluster_centers_", x.dtype, x.device)[None]
-        origin = centres.mean(1)
+    def _against_centres(self, x: Tensor) -> tuple[PointSets, Tensor]:
+        centres = as_matrix(self.cluster_centers_, "cluster_centers_", x.dtype, x.device).unsqueeze(0)
+        # A row that this origin rounds is far from all centres, so its distances lose nothing.
+        origin = exact_origin(centres)
         return PointSets.about(x, origin), centres - origin
 
+    def _distances(self, x: Tensor) -> Tensor:
+        if as_tensor(self.cluster_centers_, "cluster_centers_").dtype == torch.float64:
+            x = x.to(widest_float(x.device))  # as in scikit-learn, the wider of the two types
+        points, centres = self._against_centres(x)
+        distances = select_backend(centres.device, centres.dtype).squared_distances(points, centres)[0]
+        require_finite(distances.amax(), points.x, "X")
+        return distances.sqrt_().T.contiguous()
+
     def _nearest(self, X: Any) -> tuple[Tensor, Tensor]:
-        points, centres = self._against_centres(X)
+        check_is_fitted(self)
+        points, centres = self._against_centres(self._read(X, reset=False))
         k = torch.full((1, 1), centres.shape[1], dtype=torch.int32, device=centres.device)
         labels, distances = select_backend(centres.device, centres.dtype).nearest(points, centres[None], k)
         require_finite(distances.amax(), points.x, "X")
@@ -163,9 +196,7 @@ class KMeans(cluster.KMeans):
 def _read_weights(sample_weight: Any, rows: Tensor) -> Tensor | None:
     if sample_weight is None:
         return None
-    if is_device_array(sample_weight):
-        sample_weight = as_tensor(sample_weight, "sample_weight").cpu().numpy()
-    weights = _check_sample_weight(sample_weight, np.empty((len(rows), 0)), ensure_non_negative=True)
+    weights = _check_sample_weight(on_host(sample_weight), np.empty((len(rows), 0)), ensure_non_negative=True)
     if not weights.any():
         raise ValueError("Sample weights must contain at least one non-zero number.")
     return as_tensor(weights, "sample_weight").to(rows.device, rows.dtype).contiguous()[None]

@@ -12,8 +12,12 @@ from torch import Tensor
 
 from .arrays import require_finite, widest_float
 from .backends.reference import Backend, WholeFits, contributions, draw_rows, move_to_means
-from .points import PointSets
+from .points import PointSets, evenly_spaced
 from .shards import current_shards
+
+_SAMPLED_ROWS = 64
+# The standard deviation over the smallest rows' size. Below it, a float64 sum keeps about 10 digits of every row.
+_FAR_RATIO = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -24,15 +28,26 @@ class Fits:
     iterations: Tensor  # [S, R]
 
 
-def total_variance(backend: Backend, points: PointSets, name: str = "X") -> Tensor:
-    """Each set's mean squared distance from its origin. Refuses NaN and infinity."""
-    S, _, D = points.x.shape
-    totals = backend.squared_distances(points, points.x.new_zeros(S, 1, D))[:, 0]
-    totals = (totals if S == 1 else totals * points.present).sum(-1)
+@dataclass(frozen=True)
+class Spread:
+    variance: Tensor  # [S]: each set's mean squared distance from its mean
+    has_far_rows: bool  # whether some rows are so much larger than others that a sum of both loses the small ones
+
+
+def measure_spread(backend: Backend, points: PointSets, name: str = "X") -> Spread:
+    """How widely each set is spread. Refuses NaN and infinity."""
+    S = points.x.shape[0]
     shards = current_shards()
-    totals = shards.total(totals)
+    distances = backend.squared_distances(points, points.means().unsqueeze(1)).squeeze(1)
+    totals = shards.total((distances if S == 1 else distances.where(points.present, 0)).sum(-1))
     require_finite(totals, points.x, name)
-    return totals / shards.total(points.sizes)
+    variance = totals / shards.total(points.sizes)
+
+    sample = evenly_spaced(points.x, _SAMPLED_ROWS)
+    norms = torch.linalg.vector_norm(sample - points.origin.unsqueeze(1), dim=2)
+    smallest = norms.where(norms > 0, torch.inf).amin(1).tolist()  # a row on the origin has no digits to lose
+    far = sum(spread**0.5 > _FAR_RATIO * norm for spread, norm in zip(variance.tolist(), smallest, strict=True))
+    return Spread(variance, shards.count(far) > 0)
 
 
 def plus_plus_seeds(
@@ -62,7 +77,15 @@ def plus_plus_seeds(
 
 
 def fit_kmeans(
-    backend: Backend, points: PointSets, starts: Tensor, k: Tensor, *, restarts: int, max_iter: int, tolerance: Tensor
+    backend: Backend,
+    points: PointSets,
+    starts: Tensor,
+    k: Tensor,
+    *,
+    restarts: int,
+    max_iter: int,
+    tolerance: Tensor,
+    fresh_sums: bool = False,
 ) -> Fits:
     """Run Lloyd's algorithm from ``starts`` and keep the best of every ``restarts`` adjacent problems.
 
@@ -70,13 +93,18 @@ def fit_kmeans(
         starts: First centres ``[S, R, K, D]``, relative to the origin. They are overwritten.
         k: Centres in each problem, int32 ``[S, R]``.
         tolerance: A problem stops once its centres' squared shift is no more than this, ``[S]``.
+        fresh_sums: Add up each cluster anew at every step. Otherwise only the rows that change cluster are
+            added and subtracted, and a far row that passes through a cluster leaves its rounding error there.
     """
     shards = current_shards()
     starts = shards.of_first(starts)
-    if isinstance(backend, WholeFits):
+    if isinstance(backend, WholeFits) and backend.is_accurate_on(points):
         iterations = _fit_one_by_one(backend, points, starts, k, max_iter, tolerance)
     else:
-        iterations = _iterate(backend, points, starts, k, max_iter, tolerance)
+        iterations = _iterate(backend, points, starts, k, max_iter, tolerance, fresh_sums)
+    # Labels and inertia are those of the centres as the caller gets them, rounded to the data's own coordinates.
+    origin = points.origin[:, None, None]
+    starts.add_(origin).sub_(origin)
     labels, distances = backend.nearest(points, starts, k)
     if points.weights is not None:
         distances *= points.weights[:, None]
@@ -88,11 +116,11 @@ def fit_kmeans(
     near_best = grouped <= grouped.amin(-1, keepdim=True) * (1 + 8 * torch.finfo(inertia.dtype).eps)
     best = near_best.byte().argmax(-1) + torch.arange(0, R, restarts, device=k.device)
     kept = torch.arange(S, device=k.device)[:, None], best
-    return Fits(starts[kept] + points.origin[:, None, None], labels[kept], inertia[kept], iterations[kept])
+    return Fits(starts[kept].add_(origin), labels[kept], inertia[kept], iterations[kept])
 
 
 def _iterate(
-    backend: Backend, points: PointSets, centres: Tensor, k: Tensor, max_iter: int, tolerance: Tensor
+    backend: Backend, points: PointSets, centres: Tensor, k: Tensor, max_iter: int, tolerance: Tensor, fresh_sums: bool
 ) -> Tensor:
     S, R, K, D = centres.shape
     labels = k.new_full((S, R, points.x.shape[1]), -1)
@@ -107,6 +135,10 @@ def _iterate(
         history.append(history[-1] * (shifts > tolerance))
         if not history[-1].any():
             break
+        if fresh_sums:
+            labels.fill_(-1)
+            sums.zero_()
+            memory = backend.lloyd_memory(points, centres)
     return torch.stack(history[:-1]).count_nonzero(0)
 
 
@@ -117,9 +149,11 @@ def _refill_empty_clusters(points: PointSets, centres: Tensor, k: Tensor, labels
         size = int(points.sizes[s])
         x, weights = points.centred[s, :size], points.row_weights[s, :size]
         own = labels[s, r, :size].long()
-        distances = (x - centres[s, r, own]).square().sum(1)
+        gaps = (x - centres[s, r, own]).abs_()
+        distances = gaps.square().sum(1)
         # Rows within rounding of their centre are duplicates: moving them would go on for ever.
-        apart = (distances > 4 * torch.finfo(x.dtype).eps * x.square().sum(1)) & (weights > 0)
+        rounding = 4 * torch.finfo(x.dtype).eps + size * torch.finfo(sums.dtype).eps
+        apart = (gaps.sub_(x.abs(), alpha=rounding).amax(1) > 0) & (weights > 0)
         empty = (sums[s, r, : int(k[s, r]), -1] == 0).nonzero()[:, 0]
         count = min(len(empty), int(apart.sum()))
         rows = (distances * apart).argsort(descending=True, stable=True)[:count]

@@ -6,10 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .arrays import as_matrix, as_tensor, is_device_array, like
+from .arrays import as_matrix, as_tensor, is_device_array, like, on_host, require_finite
 from .backends import entry_point, select_backend
 from .backends.reference import Backend, WholeFits
-from .kmeans import total_variance
 from .points import PointSets
 from .shards import current_shards, refuse_sharding
 
@@ -21,7 +20,7 @@ def batched_silhouettes(backend: Backend, points: PointSets, labels: Tensor, K: 
 
     Padding rows, rows alone in their cluster and labellings with one cluster score 0.
     """
-    if isinstance(backend, WholeFits):
+    if isinstance(backend, WholeFits) and backend.is_accurate_on(points):
         return _one_by_one(backend, points, labels)
     own = labels.long()
     present = points.present[:, None].expand_as(own).to(points.x.dtype)
@@ -51,15 +50,11 @@ def _is_ours(X: Any, metric: Any, options: dict[str, Any]) -> bool:
     return metric in ("euclidean", "l2") and not is_sparse and not options.keys() - {"n_jobs"}
 
 
-def _on_host(array: Any) -> Any:
-    return as_tensor(array, "X").cpu().numpy() if is_device_array(array) else array
-
-
 def _scikit_learn_samples(X: Any, labels: Any, metric: Any, options: dict[str, Any]) -> Tensor:
     from sklearn.metrics import silhouette_samples
 
     refuse_sharding("sparse input, another metric or this many clusters")
-    return torch.from_numpy(silhouette_samples(_on_host(X), _on_host(labels), metric=metric, **options))
+    return torch.from_numpy(silhouette_samples(on_host(X), on_host(labels), metric=metric, **options))
 
 
 def _number_clusters(labels: Any, rows: int) -> Tensor:
@@ -80,7 +75,8 @@ def _samples(x: Tensor, labels: Any, sample: Tensor | None = None) -> Tensor:
     codes = _number_clusters(labels, len(x)).to(x.device)
     backend = select_backend(x.device, x.dtype, single=True)
     whole = PointSets.of([x])
-    total_variance(backend, whole)  # refuses NaN and infinity
+    norms = backend.squared_distances(whole, torch.zeros_like(whole.origin)[None])
+    require_finite(current_shards().total(norms.sum()), x, "X")
     if sample is not None:
         x, codes = x[sample], codes[sample]
     # In cluster order, each tile of rows adds to only a few clusters' sums.
@@ -133,7 +129,7 @@ def silhouette_score(
 
         refuse_sharding("sparse input or another metric")
         options = {"metric": metric, "sample_size": sample_size, "random_state": random_state}
-        return float(silhouette_score(_on_host(X), _on_host(labels), **options, **kwds))
+        return float(silhouette_score(on_host(X), on_host(labels), **options, **kwds))
     x, sample = as_matrix(X, "X"), None
     if sample_size is not None:
         from sklearn.utils import check_random_state

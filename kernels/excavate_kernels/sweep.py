@@ -9,7 +9,7 @@ import torch
 
 from .arrays import as_matrix, like
 from .backends import entry_point, select_backend
-from .kmeans import fit_kmeans, plus_plus_seeds, total_variance
+from .kmeans import fit_kmeans, measure_spread, plus_plus_seeds
 from .points import PointSets
 from .shards import current_shards
 from .silhouette import batched_silhouettes
@@ -67,11 +67,17 @@ def kmeans_sweep(
     batches = _batches(matrices, len(ks) * max(n_init, K)) if shards.size == 1 else [[i] for i in range(len(sets))]
     for batch in batches:
         points = PointSets.of([matrices[i] for i in batch])
-        D = points.x.shape[2]
-        tolerance = tol * total_variance(backend, points, "A set") / D
+        spread = measure_spread(backend, points, "A set")
         starts = plus_plus_seeds(backend, points.for_seeding(), K, n_init, random).repeat(1, len(ks), 1, 1)
         fits = fit_kmeans(
-            backend, points, starts, k.repeat(len(batch), 1), restarts=n_init, max_iter=max_iter, tolerance=tolerance
+            backend,
+            points,
+            starts,
+            k.repeat(len(batch), 1),
+            restarts=n_init,
+            max_iter=max_iter,
+            tolerance=spread.variance * (tol / points.x.shape[2]),
+            fresh_sums=spread.has_far_rows,
         )
         scores = None
         if silhouette_rows != 0:

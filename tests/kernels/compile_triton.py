@@ -22,7 +22,7 @@ launches = {}
 
 
 def record(kernel, programs, *arguments, **constants):
-    options = {name: constants.pop(name) for name in ("num_warps", "num_stages") if name in constants}
+    options = {name: constants.pop(name) for name in ("num_warps", "num_stages", "maxnreg") if name in constants}
     types, aligned = {}, {}
     for i, (name, value) in enumerate(zip(kernel.arg_names, arguments, strict=False)):
         if value is None:

@@ -25,6 +25,51 @@ def _distances(a: Tensor, b: Tensor) -> Tensor:
     return torch.cdist(a, b, compute_mode="donot_use_mm_for_euclid_dist")
 
 
+def score_rounding(D: int, dtype: torch.dtype) -> float:
+    """Rounding moves a squared distance d² that comes from products by less than this share of |x|² + d².
+
+    It grows with ``D`` because, after one large product, all the small ones can be rounded the same way.
+    """
+    return (6 + D / 4) * torch.finfo(dtype).eps
+
+
+def _nearest_labels(points: PointSets, centres: Tensor, k: Tensor) -> Tensor:
+    """The labels of ``Backend.nearest``. Those of padding rows and skipped problems are arbitrary."""
+    S, R, K, D = centres.shape
+    unused = torch.arange(K, device=k.device) >= k[..., None]
+    offsets = (centres.square().sum(-1) / 2).masked_fill(unused, torch.inf).view(S, 1, R * K)
+    labels = []
+    for rows in row_blocks(points.x.shape[1], S * R * max(K, D)):
+        x = points.centred[:, rows]
+        # A score is (|x - c|² - |x|²) / 2. It decides, unless several are within rounding of the lowest.
+        scores = torch.baddbmm(offsets, x, centres.view(S, R * K, D).mT, alpha=-1).view(S, -1, R, K)
+        lowest, label = scores.min(-1)
+        norms = x.square().sum(-1, keepdim=True)
+        limit = lowest + score_rounding(D, x.dtype) * (norms + (norms + 2 * lowest).clamp(min=0))
+        contenders = scores <= limit[..., None]
+        doubtful = (contenders.count_nonzero(-1) > 1) & limit.isfinite() & points.present[:, rows, None]
+        s, n, r = doubtful.nonzero(as_tuple=True)
+        if len(s):
+            label[s, n, r] = _nearest_contender(x[s, n], centres.flatten(0, 1), s * R + r, contenders[s, n, r])
+        labels.append(label.mT.int())
+    return torch.cat(labels, 2)
+
+
+def _nearest_contender(x: Tensor, centres: Tensor, problems: Tensor, contenders: Tensor) -> Tensor:
+    """For rows ``[M, D]``, the nearest of the ``contenders`` ``[M, K]`` among their problems' centres ``[P, K, D]``."""
+    counts = contenders.count_nonzero(1)
+    in_turn = (~contenders).byte().argsort(dim=1, stable=True)
+    leaders = in_turn[:, 0]
+    for turn in range(1, int(counts.max())):
+        challengers = in_turn[:, turn]
+        a = centres[problems, leaders]
+        b = centres[problems, challengers]
+        # |x - b|² - |x - a|², in a form that keeps its digits however far x is from zero or from both.
+        extra = ((a - b) * ((x - a) + (x - b))).sum(1)
+        leaders = challengers.where((extra < 0) & (turn < counts), leaders)
+    return leaders
+
+
 def contributions(rows: Tensor, weights: Tensor) -> Tensor:
     """What rows ``[..., D]`` add to a cluster's sums: weighted features, weight, membership."""
     weights = weights[..., None]
@@ -51,21 +96,14 @@ class Backend:
         ``centres`` is ``[S, R, K, D]`` and problem ``(s, r)`` uses the first ``k[s, r]`` of them. Ties
         go to the lower index. Padding rows, and problems with ``k = 0``, get 0 for both.
         """
-        S, R, K, D = centres.shape
-        unused = torch.arange(K, device=k.device) >= k[..., None]
-        # A matrix product rounds each column its own way, which could part the rows of two equal centres.
-        unused |= (_distances(centres, centres) == 0).tril(-1).any(-1)
-        offsets = (centres.square().sum(-1) / 2).masked_fill(unused, torch.inf).view(S, 1, R * K)
-        labels, distances = [], []
-        for rows in row_blocks(points.x.shape[1], S * R * max(K, D)):
-            x = points.centred[:, rows]
-            scores = torch.baddbmm(offsets, x, centres.view(S, R * K, D).mT, alpha=-1)
-            label = scores.view(S, -1, R, K).min(-1).indices.mT
-            own = centres.gather(2, label[..., None].expand(-1, -1, -1, D))
-            labels.append(label.int())
-            distances.append((x[:, None] - own).square().sum(-1))
+        S, R, _, D = centres.shape
+        labels = _nearest_labels(points, centres, k)
+        distances = []
+        for rows in row_blocks(labels.shape[2], S * R * D):
+            own = centres.gather(2, labels[..., rows, None].long().expand(-1, -1, -1, D))
+            distances.append((points.centred[:, None, rows] - own).square().sum(-1))
         wanted = points.present[:, None] & (k > 0)[..., None]
-        return torch.cat(labels, 2) * wanted, torch.cat(distances, 2) * wanted
+        return labels * wanted, torch.cat(distances, 2) * wanted
 
     def lloyd_memory(self, points: PointSets, centres: Tensor) -> Any:
         """Whatever ``lloyd_step`` wants to keep from one step to the next."""
@@ -85,7 +123,7 @@ class Backend:
             cluster, both ``[S, R]``.
         """
         running = (k > 0)[..., None]
-        found = self.nearest(points, centres, k)[0]
+        found = _nearest_labels(points, centres, k)
         labels.copy_(torch.where(running & points.present[:, None], found, labels))
         S, R, K, width = sums.shape
         clusters = torch.arange(K, device=k.device)[:, None]
@@ -173,6 +211,10 @@ class Backend:
 
 class WholeFits(ABC):
     """A back end that runs one whole problem at a time in place of our loops."""
+
+    @abstractmethod
+    def is_accurate_on(self, points: PointSets) -> bool:
+        """Whether its whole fits can be trusted on these rows. If not, our loops run on its primitives."""
 
     @abstractmethod
     def fit_centres(
