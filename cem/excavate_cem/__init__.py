@@ -11,7 +11,7 @@ from .loss import ConceptLoss
 from .model import CEM, CEMOutput, ConceptModel, Layout
 from .pretrained import ImageEncoder, TextEncoder
 from .regularisation import ConceptHeads, fit_with_concepts
-from .trainer import Schedule, train
+from .trainer import Schedule, require_compiler, train
 
 __all__ = [
     "BACKBONES",
@@ -35,6 +35,7 @@ __all__ = [
     "import_cem",
     "latent_size",
     "place",
+    "require_compiler",
     "run_cem",
     "train",
 ]

@@ -1,10 +1,15 @@
 """The one training loop. It takes a batch source and a loss, and knows nothing of concepts."""
 
 import math
+import os
+import shutil
+import sysconfig
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
@@ -45,7 +50,26 @@ class Schedule:
 
 
 def worth_compiling(device: torch.device, steps: int) -> bool:
-    return device.type == "cuda" and steps >= STEPS_THAT_REPAY_COMPILING
+    return device.type == "cuda" and steps >= STEPS_THAT_REPAY_COMPILING and not _missing_to_compile(device)
+
+
+def _missing_to_compile(device: torch.device) -> str | None:
+    """What ``torch.compile`` would lack. It writes Triton for a GPU, which needs C, and C++ for the CPU."""
+    if device.type == "cuda" and find_spec("triton") is None:
+        return "Triton"
+    variable, usual = ("CC", ["gcc", "clang"]) if device.type == "cuda" else ("CXX", ["g++", "clang++", "cl"])
+    compilers = [os.environ[variable]] if variable in os.environ else usual
+    if not any(map(shutil.which, compilers)):
+        return f"a compiler ({' or '.join(compilers)})"
+    if not Path(sysconfig.get_path("include", "venv"), "Python.h").exists():
+        return "Python's C headers"
+    return None
+
+
+def require_compiler(device: torch.device) -> None:
+    """Refuse ``compile=True`` where ``torch.compile`` cannot work."""
+    if missing := _missing_to_compile(device):
+        raise ValueError(f"torch.compile needs {missing}, which this machine lacks. Install it, or turn compile off.")
 
 
 def mixed_precision(device: torch.device) -> AbstractContextManager[Any]:
@@ -152,6 +176,8 @@ def train(
     """
     model.zero_grad()
     step = Step(model, loss, schedule.weight_decay, compile=compile)
+    if compile:
+        require_compiler(step.device)
     if together:
         step.model = nn.parallel.DistributedDataParallel(_Scored(model, loss), find_unused_parameters=True)
         step.loss = _forward

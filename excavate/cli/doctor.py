@@ -6,6 +6,7 @@ from importlib.metadata import version
 import torch
 
 from excavate_kernels import backend_status, forced_backend, select_backend
+from excavate_kernels.gpus import gpu_problem
 
 from ..errors import as_input_error
 from ..runs.devices import choose_device
@@ -15,6 +16,9 @@ def print_machine() -> None:
     print(f"Excavate {version('concept-excavate')}, Python {platform.python_version()}, torch {torch.__version__}")
     print(f"CPU: {platform.machine()}, {torch.get_num_threads()} threads")
     for index in range(torch.cuda.device_count()):
+        if problem := gpu_problem(index):
+            print(problem)
+            continue
         gpu = torch.cuda.get_device_properties(index)
         print(f"GPU {index}: {gpu.name}, {gpu.total_memory / 2**30:.0f} GiB, sm_{gpu.major}{gpu.minor}")
     if not torch.cuda.device_count():
@@ -43,7 +47,7 @@ def print_checks() -> bool:
     for name, status in backend_status().items():
         if not status.available:
             continue
-        if name == "triton" and not torch.cuda.device_count():
+        if name == "triton" and gpu_problem(0):
             print("\ntriton: not checked, because the interpreter would take hours")
             continue
         print(f"\n{name}:")

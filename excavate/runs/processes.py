@@ -9,7 +9,6 @@ from datetime import timedelta
 from importlib import import_module
 from typing import Any, TypeVar
 
-import torch
 from torch import distributed
 
 from excavate_kernels.shards import ALONE, Shards
@@ -28,8 +27,6 @@ def joined(device: str, patience: timedelta = timedelta(minutes=30)) -> Iterator
         yield ALONE
         return
     place = choose_device(device, distributed=True)
-    if place.type == "cuda":
-        torch.cuda.set_device(place)
     # Imported later, it would keep the group as a default argument. The group's threads would then outlive the
     # interpreter, and now and then abort the process at exit.
     import_module("torch.distributed.nn")

@@ -69,11 +69,10 @@ class Shards:
 
 
 def _carrier() -> torch.device:
-    return (
-        torch.device("cuda", torch.cuda.current_device())
-        if "nccl" in distributed.get_backend()
-        else torch.device("cpu")
-    )
+    # Not get_backend: after a bare init_process_group() it says "undefined", though the group may be NCCL alone.
+    if "nccl" in distributed.get_backend_config():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
 
 
 ALONE = Shards()

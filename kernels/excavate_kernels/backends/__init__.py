@@ -15,6 +15,7 @@ from typing import ParamSpec, TypeVar
 
 import torch
 
+from ..gpus import compiler_problem, gpu_problem
 from ..shards import current_shards
 from . import native
 from .reference import Backend
@@ -38,7 +39,7 @@ _INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 
 def _detect() -> dict[str, BackendStatus]:
-    # device_count asks the driver's management library, so it does not start CUDA.
+    # device_count asks the driver's management library, so it does not start CUDA. See _status.
     gpus = torch.cuda.device_count()
 
     def on_gpu(*packages: str, hint: str) -> BackendStatus:
@@ -47,6 +48,8 @@ def _detect() -> dict[str, BackendStatus]:
         missing = [name for name in packages if find_spec(name) is None]
         if missing:
             return BackendStatus(False, f"{' and '.join(missing)} not installed; {hint}")
+        if problem := compiler_problem():
+            return BackendStatus(False, problem)
         return BackendStatus(True, f"{gpus} CUDA GPU(s), with {' and '.join(packages)}")
 
     triton = on_gpu("triton", hint="it comes with torch's CUDA builds on Linux")
@@ -67,9 +70,17 @@ _STATUS = _detect()
 _override: ContextVar[str | None] = ContextVar("excavate_backend", default=None)
 
 
+def _status(name: str) -> BackendStatus:
+    """What was detected at import, unless the back end needs a GPU that turns out not to work."""
+    needs_gpu = name == "cuml" or (name == "triton" and not _INTERPRETED)
+    if needs_gpu and _STATUS[name].available and torch.cuda.device_count() and (problem := gpu_problem()):
+        return BackendStatus(False, problem)
+    return _STATUS[name]
+
+
 def backend_status() -> dict[str, BackendStatus]:
-    """Each back end's name, whether it can run here, and why. Settled at import."""
-    return dict(_STATUS)
+    """Each back end's name, whether it can run here, and why. If there is a GPU, this starts CUDA to try it."""
+    return {name: _status(name) for name in _STATUS}
 
 
 def _checked(name: str | None) -> str | None:
@@ -77,9 +88,9 @@ def _checked(name: str | None) -> str | None:
         return None
     if name not in _STATUS:
         raise BackendError(f"Unknown back end {name!r}. Choose auto, {', '.join(_STATUS)}.")
-    if not _STATUS[name].available:
-        usable = ", ".join(other for other, status in _STATUS.items() if status.available)
-        raise BackendError(f"The {name} back end is not available: {_STATUS[name].reason}. Use {usable}.")
+    if not _status(name).available:
+        usable = ", ".join(other for other, status in backend_status().items() if status.available)
+        raise BackendError(f"The {name} back end is not available: {_status(name).reason}. Use {usable}.")
     return name
 
 
