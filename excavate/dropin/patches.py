@@ -40,7 +40,7 @@ def _stand_in(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
         finally:
             _served_by.reset(token)
         for tally in _tallies:
-            tally.add(name, (*served_by, device)[0], time.perf_counter() - start)
+            tally.add(name.replace("._", "."), (*served_by, device)[0], time.perf_counter() - start)
         return result
 
     return stand_in
@@ -54,7 +54,8 @@ def _replace(owner: type, name: str, method: Callable[..., Any]) -> None:
 
 def _patch_kmeans(module: ModuleType) -> None:
     kmeans = module.KMeans
-    for method in ("fit", "predict"):
+    # ``_transform`` is the work of both ``transform`` and ``fit_transform``, inside their checks and output wrappers.
+    for method in ("fit", "predict", "score", "_transform"):
         _replace(kmeans, method, _stand_in(f"KMeans.{method}", getattr(kmeans, method)))
 
 

@@ -20,7 +20,14 @@ from excavate_kernels import backend_status, backends
 pytestmark = pytest.mark.skipif(not backend_status()["native"].available, reason="the extension is not built")
 X = make_blobs(300, 5, centers=4, cluster_std=2, random_state=0)[0]
 OURS = "cuda" if torch.cuda.device_count() else "cpu"
-FUNCTIONS = ("KMeans.fit", "KMeans.predict", "silhouette_score", "silhouette_samples")
+FUNCTIONS = (
+    "KMeans.fit",
+    "KMeans.predict",
+    "KMeans.score",
+    "KMeans.transform",
+    "silhouette_score",
+    "silhouette_samples",
+)
 
 
 def job(x):
@@ -28,6 +35,8 @@ def job(x):
     return (
         model.cluster_centers_,
         model.predict(x),
+        model.score(x) / len(X),
+        model.transform(x),
         aliased_score(x, model.labels_),
         silhouette_samples(x, model.labels_),
     )
@@ -37,10 +46,10 @@ def job(x):
     ("kind", "served_by"),
     [
         (np.float32, OURS),
-        (np.int64, OURS),
-        (np.ndarray.tolist, OURS),
-        (torch.from_numpy, OURS),
-        (lambda x: pd.DataFrame(x, columns=list("abcde")), OURS),
+        (np.int64, "cpu"),
+        (np.ndarray.tolist, "cpu"),
+        (torch.from_numpy, "cpu"),
+        (lambda x: pd.DataFrame(x, columns=list("abcde")), "cpu"),
         (sparse.csr_matrix, "scikit-learn"),
     ],
 )
@@ -72,6 +81,30 @@ def test_a_fitted_model_is_scikit_learns_own():
         stored = pickle.dumps(model)
     assert b"excavate" not in stored
     assert_array_equal(pickle.loads(stored).predict(X), model.labels_)
+
+
+@pytest.mark.parametrize("far", [np.s_[-1, 0], np.s_[::2]], ids=["one cell", "half of the rows"])
+def test_far_rows_get_the_answers_of_float64(far):
+    x = X.astype(np.float32)
+    x[far] += 999_999
+    with accel():
+        model = KMeans(8, n_init=3, random_state=0)
+        transformed = model.fit_transform(x)
+        predicted, score = model.predict(x), model.score(x)
+    distances = np.square(x[:, None].astype(float) - model.cluster_centers_).sum(-1)
+    assert_array_equal(model.labels_, distances.argmin(1))
+    assert_array_equal(predicted, model.labels_)
+    assert_allclose(-score, distances.min(1).sum(), rtol=1e-5)
+    assert_allclose(transformed, np.sqrt(distances), rtol=1e-6)
+
+
+@pytest.mark.filterwarnings("error")
+def test_transform_keeps_names_and_the_wider_type():
+    frame = pd.DataFrame(X, columns=list("abcde"))
+    model = KMeans(4, random_state=0).set_output(transform="pandas").fit(frame)
+    with accel():
+        found = model.transform(frame.astype(np.float32))
+    pd.testing.assert_frame_equal(found, model.transform(frame.astype(np.float32)), atol=1e-4)
 
 
 def test_a_subclass_keeps_its_own_seeding():
