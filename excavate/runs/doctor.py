@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 import excavate_kernels as kernels
+from excavate_kernels.gpus import gpu_problem
 
 from ..data.tasks import load_task
 from .excavator import Excavator
@@ -88,6 +89,37 @@ def _compare(name: str, device: torch.device) -> tuple[bool, str, float]:
     return gap <= tolerance, f"differs by {gap:.1g} (limit {tolerance:g})", seconds
 
 
+def _outliers(device: torch.device) -> tuple[bool, str, float]:
+    """Labels, score and silhouettes against float64 differences, with one far cell and with two far groups."""
+    x, blob = _blobs(1200, 24, 6)
+    far_cell, far_group = x.clone(), x + 1e6 * (blob[:, None] % 2)
+    far_cell[-1, 0] = 1e12
+    wrong, gap, seconds = 0, 0.0, 0.0
+    for rows in (far_cell.to(device), far_group.to(device)):
+        model = kernels.KMeans(9, tol=0, random_state=0)
+        seconds += _timed(partial(model.fit, rows), device)[1]
+        exact = rows.cpu().double()
+        distances, nearest = (exact[:, None] - model.cluster_centers_.cpu()).square().sum(2).min(1)
+        with kernels.use_backend("torch"):
+            expected = kernels.silhouette_samples(exact, nearest)
+        silhouettes = kernels.silhouette_samples(rows, nearest).cpu()
+        wrong += int(((model.labels_.cpu() != nearest) | (model.predict(rows).cpu() != nearest)).sum())
+        gap = max(gap, abs(model.score(rows) / float(distances.sum()) + 1), float((silhouettes - expected).abs().max()))
+    return wrong == 0 and gap <= 1e-4, f"{wrong} wrong labels; differs by {gap:.1g} (limit 0.0001)", seconds
+
+
+def _slow_convergence(device: torch.device) -> tuple[bool, str, float]:
+    """Pixels with no clusters, from a poor start. A back end that misreads the tolerance stops far too early."""
+    x = torch.randint(256, (4000, 3), generator=torch.Generator().manual_seed(0)).float()
+    start = x[:16] / 8
+    with kernels.use_backend("torch"):
+        expected = kernels.KMeans(16, init=start).fit(x.double())
+    model, seconds = _timed(lambda: kernels.KMeans(16, init=start).fit(x.to(device)), device)
+    extra = model.inertia_ / expected.inertia_ - 1
+    detail = f"{model.n_iter_} steps for {expected.n_iter_}; inertia differs by {extra:.1g} (limit 0.01)"
+    return abs(extra) <= 0.01, detail, seconds
+
+
 def _million_rows(device: torch.device) -> tuple[bool, str, float]:
     x, blob = (each.to(device) for each in _blobs(1_000_000, 16, 8))
     sampled = kernels.silhouette_score(x[:20_000], blob[:20_000])
@@ -107,9 +139,13 @@ def _excavate(device: torch.device, compile: bool = False) -> tuple[bool, str, f
 
 def check_backend(backend: str) -> Iterator[Finding]:
     """Run each check on ``backend``. One that raises is a failure, and the rest still run."""
-    on_gpu = backend != "native" and torch.cuda.device_count() > 0
+    on_gpu = backend != "native" and gpu_problem(0) is None
     device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
-    checks = {name: partial(_compare, name) for name in _OPERATIONS} | {"excavation": partial(_excavate)}
+    checks: dict[str, Callable[[torch.device], tuple[bool, str, float]]]
+    checks = {name: partial(_compare, name) for name in _OPERATIONS}
+    checks["outliers"] = _outliers
+    checks["K-Means on pixels"] = _slow_convergence
+    checks["excavation"] = _excavate
     if on_gpu and backend != "torch":
         checks["silhouette of 1,000,000 × 16"] = partial(_million_rows)
     if on_gpu and backend == "triton":

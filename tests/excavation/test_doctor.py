@@ -1,9 +1,10 @@
 import pytest
+import torch
 from typer.testing import CliRunner
 
 from excavate.cli import app
 from excavate.runs import doctor
-from excavate_kernels import backend_status
+from excavate_kernels import backend_status, points
 from excavate_kernels.backends.native import NativeBackend
 
 
@@ -22,8 +23,15 @@ def test_the_check_fails_just_the_kernels_that_are_broken(monkeypatch):
     monkeypatch.setattr(doctor, "_excavate", lambda device, **options: (True, "left out", 0.0))
     done = CliRunner().invoke(app, ["doctor", "--check"])
     assert done.exit_code == 1
-    assert [line.split()[1] for line in done.stdout.splitlines() if "FAILED" in line] == ["silhouette", "ranking"]
+    failed = [line.split()[1] for line in done.stdout.splitlines() if "FAILED" in line]
+    assert failed == ["silhouette", "ranking", "outliers"]
     assert "ZeroDivisionError" in done.stdout
+
+
+def test_the_check_notices_an_origin_that_rounds_rows(monkeypatch):
+    assert doctor._outliers(torch.device("cpu"))[0]
+    monkeypatch.setattr(points, "exact_origin", lambda x, shards: x.mean(1))
+    assert not doctor._outliers(torch.device("cpu"))[0]
 
 
 @pytest.mark.slow
