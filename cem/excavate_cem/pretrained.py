@@ -10,6 +10,27 @@ from torch.nn import functional
 _MOST_TOKENS = 512
 
 
+def load_transformer(name: str, auto_class: str = "AutoModel", **options: Any) -> Any:
+    """Load a Hugging Face model with one of transformers' auto classes. No code is fetched from the Hub.
+
+    Left to itself, transformers 5 swaps some layers for kernels that it downloads and runs once the model is on a GPU.
+    """
+    return _from_pretrained(name, auto_class, use_kernels=False, **options)
+
+
+def load_processor(name: str, auto_class: str = "AutoTokenizer") -> Any:
+    """Load what prepares a Hugging Face model's input."""
+    return _from_pretrained(name, auto_class)
+
+
+def _from_pretrained(name: str, auto_class: str, **options: Any) -> Any:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    return getattr(transformers, auto_class).from_pretrained(name, trust_remote_code=False, **options)
+
+
 class ImageEncoder(nn.Module):
     """Takes RGB images ``[N, 3, H, W]`` from 0 to 1, and gives a timm model's pooled features.
 
@@ -43,13 +64,9 @@ class TextEncoder(nn.Module):
     """Takes the output of ``tokenise``, and gives the mean of a Hugging Face model's last layer."""
 
     def __init__(self, name: str) -> None:
-        import transformers
-
         super().__init__()
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
-        self.tokeniser = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        net = transformers.AutoModel.from_pretrained(name, trust_remote_code=False, dtype=torch.float32)
+        self.tokeniser = load_processor(name)
+        net = load_transformer(name, dtype=torch.float32)
         self.net = net.get_encoder() if net.config.is_encoder_decoder else net
         positions = getattr(net.config, "max_position_embeddings", _MOST_TOKENS)
         self.most_tokens = min(_MOST_TOKENS, self.tokeniser.model_max_length, positions)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from excavate_cem.checkpoints import read_state
+from excavate_cem.pretrained import load_processor, load_transformer
 
 from ..data.names import close_matches, fold
 from ..encoders.pretrained import loading
@@ -72,13 +73,9 @@ def _timm(name: str, state: dict[str, Tensor] | None) -> Subject:
 
 def _text_classifier(name: str) -> Subject:
     with loading(name):
-        import transformers
-
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
-        tokeniser = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        net, report = transformers.AutoModelForSequenceClassification.from_pretrained(
-            name, trust_remote_code=False, dtype=torch.float32, output_loading_info=True
+        tokeniser = load_processor(name)
+        net, report = load_transformer(
+            name, "AutoModelForSequenceClassification", dtype=torch.float32, output_loading_info=True
         )
     if report["missing_keys"]:
         raise InputError(f"{name} has no trained classifier head. Name a model for sequence classification.")

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from excavate_cem.pretrained import load_processor, load_transformer
+
 from ..encoders.base import Exhibit
 from ..encoders.choice import DEFAULT_TEXT_MODEL
 from ..encoders.pictures import from_address
@@ -27,13 +29,8 @@ def _by_text(name: str, exhibits: list[Exhibit], words: list[str], device: torch
 @torch.no_grad()
 def _by_picture(name: str, exhibits: list[Exhibit], words: list[str], device: torch.device) -> tuple[Tensor, Tensor]:
     with loading(name):
-        from transformers import AutoModel, AutoProcessor, logging
-
-        logging.set_verbosity_error()
-        logging.disable_progress_bar()
-
-        net = AutoModel.from_pretrained(name, trust_remote_code=False).to(device).eval()
-        processor = AutoProcessor.from_pretrained(name, trust_remote_code=False)
+        net = load_transformer(name).to(device).eval()
+        processor = load_processor(name, "AutoProcessor")
     if not hasattr(net, "get_image_features") or not hasattr(net, "get_text_features"):
         raise InputError(f"{name} is not an image-text model such as {DEFAULT_IMAGE_TEXT_MODEL}.")
 
