@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from excavate_cem import CEM, CEMOutput, run_cem
+from excavate_cem import CEM, CEMOutput, require_compiler, run_cem
 from excavate_kernels import select_backend, use_backend
 from excavate_kernels.arrays import like
 from excavate_kernels.shards import ALONE, Shards
@@ -124,6 +124,8 @@ class Excavator:
         with as_input_error(), use_backend(backend):
             self.shards = Shards.of_world() if distributed else ALONE
             self.device = choose_device(device, distributed=distributed)
+            if compile:
+                require_compiler(self.device)
             self.backend_name = select_backend(self.device, single=method == "paper" and not distributed).name
         self._result: Fitted | None = None
 

@@ -57,10 +57,12 @@ WORDS = ["red", "green", "blue", "pink", "big", "small", "cat", "dog", "the", "a
 
 
 @pytest.fixture(scope="session")
-def tokeniser():
+def tokeniser(tmp_path_factory):
     transformers = pytest.importorskip("transformers")
-    vocabulary = {word: number for number, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS])}
-    return transformers.BertTokenizer(vocab=vocabulary, model_max_length=16)
+    folder = tmp_path_factory.mktemp("vocabulary")
+    (folder / "vocab.txt").write_text("\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS]))
+    inputs = ["input_ids", "attention_mask"]
+    return transformers.BertTokenizerFast.from_pretrained(folder, model_max_length=16, model_input_names=inputs)
 
 
 @pytest.fixture(scope="session")
