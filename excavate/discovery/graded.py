@@ -19,7 +19,7 @@ from .settings import SplitSettings
 from .views import standardised
 
 _RIDGE = 8  # in rows for each feature
-_CHANCE = 0.05  # that any set is split for nothing
+_CHANCE = 0.01  # that any set is split for nothing
 
 
 def _ridge(x: Tensor, targets: Tensor, rows: Tensor, strength: float) -> Tensor:
