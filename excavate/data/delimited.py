@@ -5,11 +5,12 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import islice
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import pyarrow
 
 from ..errors import InputError
 from .limits import LONGEST_CELL, require_size
@@ -99,13 +100,13 @@ def read_delimited(path: Path, wanted: set[str], encoding: str | None) -> tuple[
         line_feeds, returns, quotes = _count(path, b"\n", b"\r", b'"')
         require_size(max(line_feeds, returns) - 1, width)
 
-        def reader(**style: Any) -> Iterator[list[Any]]:
+        def reader(**style: Any) -> Iterator[list[str]]:
             return csv.reader(text_lines(path, encoding), delimiter=separator, skipinitialspace=True, **style)
 
         records = reader(quoting=_quoting(reader, separator, head[0]) if quotes else csv.QUOTE_NONE)
         chunks = []
         while chunk := list(islice(records, max(200, _CHUNK_CELLS // width))):
-            widest = max(map(len, chunk))
-            require_size(max(line_feeds, returns) - 1, widest)
-            chunks.append(pd.DataFrame([row + [None] * (widest - len(row)) for row in chunk], dtype="str"))
+            require_size(max(line_feeds, returns) - 1, max(map(len, chunk)))
+            columns = [pyarrow.array(column, pyarrow.large_string()) for column in zip_longest(*chunk)]
+            chunks.append(pd.DataFrame({n: pd.array(each, "str") for n, each in enumerate(columns)}, range(len(chunk))))
     return pd.concat(chunks, ignore_index=True), separator

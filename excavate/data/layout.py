@@ -1,7 +1,6 @@
 """Finds the table within a sheet: its header, and which of the rows below are data."""
 
 from collections import Counter
-from itertools import islice
 
 import numpy as np
 import pandas as pd
@@ -34,12 +33,18 @@ def skipping(cells: pd.DataFrame, rows: pd.Series, what: str, notes: list[str]) 
 
 def _header_row(grid: pd.DataFrame, wanted: set[str]) -> int | None:
     """The row with most of the wanted names, or else the first that is about as wide as the table."""
-    rows = ((number, as_cells(row).dropna()) for number, row in grid.iterrows())
-    head = dict(islice(((number, row) for number, row in rows if len(row)), HEAD))
+    head: dict[int, list[str]] = {}
+    for start in range(0, len(grid), HEAD):
+        block = grid[start : start + HEAD]
+        for number, row in zip(block.index, block.to_numpy(object, na_value=""), strict=True):
+            if len(head) < HEAD and (filled := [text for cell in row if (text := cell_text(cell).strip())]):
+                head[number] = filled
+        if len(head) == HEAD:
+            break
     widest = max(map(len, head.values()), default=0)
 
     def merit(number: int) -> tuple[int, bool]:
-        return len(wanted & {fold(cell_text(cell)) for cell in head[number]}), 2 * len(head[number]) > widest
+        return len(wanted & {fold(cell.removeprefix("'")) for cell in head[number]}), 2 * len(head[number]) > widest
 
     return max(head, key=merit, default=None)
 

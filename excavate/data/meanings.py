@@ -9,7 +9,7 @@ import pandas as pd
 from ..errors import InputError
 from .categories import WAY_TO_CATEGORIES, Categories
 from .cells import ANY_ABSENCE, NO_VALUE, is_numeric, is_yes_or_no, without
-from .numbers import DATE, QUANTITY, YES_OR_NO, Notation, NotNumbersError, Numbers, date_format_of
+from .numbers import DATE, QUANTITY, YES_OR_NO, Notation, NotNumbersError, Numbers, date_format_of, plain_numbers
 
 Meaning = Numbers | Categories
 
@@ -41,19 +41,20 @@ def decide_meanings(
 
 
 def _meaning_of_text(column: pd.Series, notation: Notation) -> Meaning:
-    if not column[:20].str.fullmatch(r"-?\d*\.\d\d+").any():  # which settles most columns of a large table
-        known = without(column, ANY_ABSENCE).dropna()
-        words = set(column.dropna().str.lower().unique()) - NO_VALUE
-        ways_to_be_absent = len(words & ANY_ABSENCE)
-        if is_yes_or_no(words - ANY_ABSENCE):
-            return Numbers(unit=YES_OR_NO) if ways_to_be_absent <= 1 else Categories.of(column)
-        if date_format := date_format_of(known):
+    plain = plain_numbers(column)
+    if plain is None or np.isin(plain[~np.isnan(plain)], (0, 1)).all():
+        distinct = column.dropna().drop_duplicates()
+        words = set(distinct[:_SAMPLE].str.lower()) - NO_VALUE
+        if plain is not None or is_yes_or_no(words - ANY_ABSENCE):
+            # Two ways to have no value, such as "none" and "unknown", are two values.
+            return Numbers(unit=YES_OR_NO) if len(words & ANY_ABSENCE) <= 1 else Categories.of(column)
+        if date_format := date_format_of(without(distinct, ANY_ABSENCE).dropna()):
             return Numbers(date_format=date_format)
     try:
         values, meaning = Numbers().read(column, notation, any_unit=True)
     except NotNumbersError as error:
         if _holds_measurements(without(column, ANY_ABSENCE).dropna()):
-            raise InputError(f"{error} If its values are codes, {WAY_TO_CATEGORIES}.") from None
+            raise InputError(f"{error} If its values are codes, {WAY_TO_CATEGORIES}; --ignore leaves it out.") from None
         return Categories.of(column)
     step = max(1, len(column) // _SAMPLE)
     _refuse_codes_of_one_value(column[::step], values[::step])
@@ -79,7 +80,7 @@ def _holds_measurements(text: pd.Series) -> bool:
 def _refuse_codes_of_one_value(text: pd.Series, values: np.ndarray) -> None:
     """As numbers, the diagnoses 250, 250.0 and 250.00 would be one."""
     known = ~np.isnan(values)
-    if text[known].nunique() == len(np.unique(values[known])) or np.isin(values[known], (0, 1)).all():
+    if text.nunique() == len(np.unique(values[known])) or np.isin(values[known], (0, 1)).all():
         return
     pairs = pd.DataFrame({"value": values, "cell": text.to_numpy()})[known & text.str.fullmatch(r"[\d.]+").to_numpy()]
     counts = pairs.value_counts()

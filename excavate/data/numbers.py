@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -22,9 +23,9 @@ _UNIT = rf"[^\d{_SPACES}.,<>=+\-_:#()/][^\d,]{{0,11}}[23]?"
 QUANTITY = (
     rf"^([-+]?)({_CURRENCY})?[{_SPACES}]?([-+]?(?:[\d.,{_SPACES}]*\d[.,]?)(?:[eE][-+]?\d+)?)[{_SPACES}]?({_UNIT})?$"
 )
-DATE = (
-    r"(?:\d{1,4}[-/.]\d{1,2}[-/.]\d{2,4}|\d{4}-\d\d$|\d\d?:\d\d|(?:\d\d?[ -])?[A-Za-z]{3,9}\.?[ -](?:\d\d?,? )?\d{4})"
-)
+_MONTH = "(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-zA-Z]*"
+_NUMERIC_DATE = r"\d{1,4}[-/.]\d{1,2}[-/.]\d{2,4}(?:$|[ T])|\d{4}[-/.]\d\d?[-/.]\d$|\d{4}-\d\d$"
+DATE = rf"(?:{_NUMERIC_DATE}|\d\d?:\d\d|(?:\d\d?[ -])?{_MONTH}\.?[ -](?:\d\d?,? )?\d{{4}})"  # how one begins
 _TIMES = ("%H:%M", "%H:%M:%S", "%I:%M %p")
 _SHORT_YEARS = [order.replace("/", mark) for order in ("%d/%m/%y", "%m/%d/%y") for mark in "/.-"]
 _SAMPLE = 500
@@ -48,6 +49,10 @@ def plain_numbers(text: pd.Series) -> np.ndarray | None:
     return values
 
 
+def _shows_decimal_point(cell: str) -> bool:
+    return "." in cell and not re.fullmatch(_pattern(","), cell)
+
+
 def _digits_and_units(text: pd.Series) -> tuple[pd.Series, pd.Series]:
     text = text.str.replace("\N{MINUS SIGN}", "-")
     text = text.str.replace(r"^\((.*)\)$|^(.+)-$", r"-\1\2", regex=True)  # as accountants write a loss
@@ -57,8 +62,7 @@ def _digits_and_units(text: pd.Series) -> tuple[pd.Series, pd.Series]:
 
 
 def _fitting_marks(digits: pd.Series) -> list[str]:
-    head = digits[:20]  # rules the wrong mark out early
-    return [mark for mark in ".," if all(part.str.fullmatch(_pattern(mark)).all() for part in (head, digits))]
+    return [mark for mark in ".," if digits.str.fullmatch(_pattern(mark)).all()]
 
 
 @dataclass(frozen=True)
@@ -97,7 +101,7 @@ class Notation:
         looks_grouped = digits.str.contains(r"\.\d\d0$").any() and not marked.all()
         if expected or shown or self.separator == ";" or looks_grouped or digits.str.contains(",").any():
             advice = "where the mark may stand for decimals or thousands. Pass --decimal , or --decimal ."
-            refuse_cell(column[digits.index], marked, advice)
+            refuse_cell(column.loc[digits.index], marked, advice)
         return "."
 
 
@@ -132,12 +136,15 @@ class Numbers:
 
     def _parsed(self, column: pd.Series, notation: Notation, any_unit: bool) -> tuple[np.ndarray, Numbers]:
         values = plain_numbers(column) if self.unit != "%" else None
-        if values is not None and _fitting_marks(column[:20].dropna()) == ["."]:
+        if values is not None and any(map(_shows_decimal_point, column.array[:20].dropna())):
             return values, Numbers(".", "")
-        text = without(column, ANY_ABSENCE).dropna()
-        if self.unit == YES_OR_NO or (self.unit is None and not any_unit):
-            text = text.mask(text.str.lower().isin(TRUTH), text.str.lower().map(TRUTH).map("{:g}".format))
+        if values is not None and not column.str.contains(".", regex=False).any():
+            return values, Numbers(notation.decimal or notation.expected.get(str(column.name)), "")
+        text = without(column.drop_duplicates(), ANY_ABSENCE).dropna()
         digits, units = (text, text.str[:0]) if values is not None else _digits_and_units(text)
+        if self.unit == YES_OR_NO or (self.unit is None and not any_unit):
+            states = text.str.lower().map(TRUTH)
+            digits = digits.mask(states == 1, "1").mask(states == 0, "0")
         marks = _fitting_marks(digits)
         if not marks and values is not None:  # such as inf
             return values, Numbers(".", "")
@@ -148,7 +155,7 @@ class Numbers:
         mark = marks[0] if len(marks) == 1 else notation.mark(column, digits)
         plain = digits.str.replace(f"[{_other(mark or '.')}{_SPACES}+]", "", regex=True).str.replace(",", ".")
         numbers = plain.astype("double[pyarrow]").astype("float64") / np.where(units == "%", 100, 1)
-        return numbers.reindex(column.index).to_numpy(), Numbers(mark, unit)
+        return np.append(numbers, np.nan)[pd.Index(text).get_indexer(column)], Numbers(mark, unit)
 
     def _checked_unit(self, text: pd.Series, digits: pd.Series, units: pd.Series, any_unit: bool) -> str:
         """The column's one unit. A cell may leave it out, and a spreadsheet may add a currency sign."""

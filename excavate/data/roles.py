@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from .categories import as_keys
-from .cells import ANY_ABSENCE, as_text, is_numeric, without
+from .cells import ANY_ABSENCE, as_text, cell_text, is_numeric, without
 from .numbers import DATE, QUANTITY, plain_numbers
 from .splits import linked
 
@@ -29,8 +29,8 @@ def has_id_name(name: str) -> bool:
 
 
 def is_split(column: pd.Series) -> bool:
-    sample = as_text(column.dropna()[:200])
-    return len(sample) > 0 and bool(sample.str.lower().str.fullmatch(_SPLIT_NAME).all())
+    sample = column.array.dropna()[:200]
+    return len(sample) > 0 and all(re.fullmatch(_SPLIT_NAME, str(cell).lower()) for cell in sample)
 
 
 def is_free_text(column: pd.Series) -> bool:
@@ -41,7 +41,8 @@ def is_free_text(column: pd.Series) -> bool:
 def is_serial_number(column: pd.Series) -> bool:
     """Whether a column's whole numbers were given out, one to a row. Measurements as dense as these would repeat."""
     known = column.dropna()
-    if len(known) < _FEWEST_IDS or not as_text(known[:5]).str.fullmatch(r"\d+").all():
+    head = [cell_text(cell) for cell in known.array[:_FEWEST_IDS]]
+    if len(set(head)) < _FEWEST_IDS or not all(map(str.isdecimal, head)):
         return False
     numbers = known.to_numpy(np.float64) if is_numeric(known) else plain_numbers(without(known, ANY_ABSENCE).dropna())
     if numbers is None or (numbers % 1).any() or not known.is_unique:
@@ -102,16 +103,16 @@ def _relates_rows(column: pd.Series, classes: np.ndarray) -> bool:
     known = column.notna().to_numpy()
     values = as_text(column[known])
     count = values.nunique()
-    if count == len(values):
+    if not 5 <= count < len(values):
         return False
     if somebody or has_id_name(name):
-        return bool(count >= _FEWEST_IDS or (somebody and count >= 5 and values.str.contains(r"\d").all()))
+        return bool(count >= _FEWEST_IDS or (somebody and values.str.contains(r"\d").all()))
+    if not 30 <= count <= len(values) / 1.5:
+        return False
     numbered = values.str.fullmatch(r"[A-Za-z]+[-_ ]?\d+").all()
     is_amount = (values.str.fullmatch(QUANTITY) | values.str.match(DATE) | values.str.match(r"[<>(]\D?\d")).mean() > 0.5
     is_code = not is_amount and (numbered or len(values) <= 10 * count)
-    return bool(
-        is_code and 30 <= count <= len(values) / 1.5 and _purity(classes[known], values.to_numpy()) >= _AGREEMENT
-    )
+    return bool(is_code and _purity(classes[known], values.to_numpy()) >= _AGREEMENT)
 
 
 def guess_groups(cells: pd.DataFrame, classes: np.ndarray) -> tuple[list[str], np.ndarray | None]:

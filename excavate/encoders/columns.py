@@ -109,7 +109,9 @@ class Columns(Arrays):
         return read_features(torch.from_numpy(x).T.contiguous(), name, precise=self.precise)
 
     def unknowns(self, X: Any) -> list[str]:
-        categories = {name: each for name, each in self.meanings.items() if isinstance(each, Categories)}
+        categories = {
+            name: each for name, each in self.meanings.items() if isinstance(each, Categories) and each.values
+        }
         if not (categories and isinstance(X, pd.DataFrame)):
             return []
         notes = []

@@ -226,7 +226,7 @@ class Excavator:
             if self.fine_tune and isinstance(encoder, Pretrained):
                 fine_tune(encoder, given, self.training_settings.fine_tuning_epochs, journal)
             data = training_data(encoder, given, journal)
-            initial = initial and placed_initial(initial, data)
+            initial = None if earlier is None else placed_initial(earlier, data, names)
             if self.method == "paper" and initial is not None:
                 # The paper retrains from scratch, which only a built-in backbone can be made to do.
                 backbone = getattr(backbone, "builtin_name", backbone)

@@ -1,20 +1,24 @@
 """A CEM that is already trained, in place of the first training."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
-from excavate_cem import CEM, ImageEncoder, build_backbone, import_cem, latent_size
+from excavate_cem import CEM, ImageEncoder, build_backbone, import_cem, latent_size, run_cem
+from excavate_kernels import agreement_matrix
 
 from ..data.splits import Seen
 from ..encoders.base import Encoder
 from ..encoders.choice import encoder_class
-from ..errors import InputError, as_input_error
+from ..errors import InputError, as_input_error, note
 from .preparation import Divided
 from .storage import read_run
 from .training import TrainingData
+
+_FEWEST_TO_CHECK, _MOST_TO_CHECK = 100, 2000  # rows
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,7 @@ class Initial:
     concept_names: list[str] | None = None
     seen: Seen | None = None
     imported: bool = True  # it was trained elsewhere, on rows that we do not know
+    activation_unknown: bool = False
 
 
 def open_initial(initial: CEM | str | Path, device: torch.device) -> Initial:
@@ -31,7 +36,9 @@ def open_initial(initial: CEM | str | Path, device: torch.device) -> Initial:
         if Path(initial).is_dir():
             return _of_run(Path(initial), device)
         with as_input_error():
-            initial = import_cem(initial)
+            model = import_cem(initial)
+        # The first release's files show that they have no activation, and no others show theirs.
+        return replace(open_initial(model, device), activation_unknown=model.layout.activation != "none")
     if not isinstance(initial.backbone, ImageEncoder):
         return Initial(initial)
     # A ResNet stays frozen, so that each photograph passes through it once.
@@ -57,11 +64,52 @@ def check_sizes(initial: CEM, given: Divided) -> None:
         )
 
 
-def placed_initial(initial: CEM, data: TrainingData) -> CEM:
-    """A copy of the user's trained model, on the run's device."""
-    model = copy.deepcopy(initial).to(data.y.device)
+def placed_initial(initial: Initial, data: TrainingData, names: list[str]) -> CEM:
+    """A copy of the user's trained model, on the run's device. What its file does not record is checked on the rows."""
+    model = copy.deepcopy(initial.model).to(data.y.device)
     with as_input_error():
         width = latent_size(model.backbone, data.x[:2].to(model.device))
     if width != model.latent_size:
         raise InputError(f"The initial model expects {model.latent_size} features, but these rows give {width}.")
+    if initial.imported and data.n_own >= _FEWEST_TO_CHECK:
+        rows = slice(0, data.n_own, max(1, data.n_own // _MOST_TO_CHECK))
+        latent, y, concepts = run_cem(model, data.x[rows], only="latent").latent, data.y[rows], data.concepts[rows]
+        if initial.activation_unknown:
+            _choose_activation(model, latent, y, concepts)
+        output = run_cem(model, latent, from_latent=True)
+        _check_order(output.concept_logits >= 0, concepts, "concept", names)
+        classes = torch.arange(data.n_classes, device=y.device)
+        if data.n_classes <= _MOST_TO_CHECK:
+            predicted, numbers = output.task_logits.argmax(1, keepdim=True), list(map(str, range(1, len(classes) + 1)))
+            _check_order(predicted == classes, (y[:, None] == classes).float(), "class, in sorted order,", numbers)
     return model
+
+
+def _choose_activation(model: CEM, latent: Tensor, y: Tensor, concepts: Tensor) -> None:
+    """Keep the usual one, unless the weights make plainly fewer errors with another."""
+    usual, errors, known = model.layout, {}, ~concepts.isnan()
+    for activation in ("leakyrelu", "relu", "sigmoid", "none"):
+        model.layout = replace(usual, activation=activation)
+        output = run_cem(model, latent, from_latent=True)
+        wrong_concepts = (((output.concept_logits >= 0) != concepts) & known).sum() / known.sum().clamp(min=1)
+        errors[activation] = float((output.task_logits.argmax(1) != y).float().mean() + wrong_concepts)
+    best = min(errors, key=errors.__getitem__)
+    model.layout = replace(usual, activation=best) if errors[best] < 0.8 * errors[usual.activation] - 0.005 else usual
+    if model.layout != usual:
+        note(f"Using the activation {best}, with which the checkpoint fits these rows best. --activation sets another")
+
+
+def _check_order(predicted: Tensor, truth: Tensor, kind: str, names: list[str]) -> None:
+    """Refuse a model whose outputs stand for other columns of ``truth`` than their own."""
+    if truth.shape[1] < 2:
+        return
+    mccs = agreement_matrix(predicted, truth)
+    best, own = mccs.max(1), mccs.diagonal()
+    # Both must fit better elsewhere, or a poor output would be refused for resembling a good one.
+    misplaced = (best.values > 0.6) & (best.values > own + 0.3) & (best.values > own[best.indices] + 0.3)
+    if misplaced.any():
+        output = int(misplaced.byte().argmax())
+        raise InputError(
+            f"The initial model's output for {kind} {names[output]} predicts {names[int(best.indices[output])]} "
+            "instead. Give them in the order that it was trained with."
+        )

@@ -132,3 +132,22 @@ def test_other_files_are_refused_and_no_code_runs(tmp_path):
         with pytest.raises(ValueError, match=message):
             import_cem(tmp_path / "file.pt")
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("activation", ["leakyrelu", "sigmoid", None])
+def test_what_a_checkpoint_does_not_record_is_checked_on_the_rows(tmp_path, activation):
+    torch.manual_seed(0)
+    original, x = Original("reference", nn.Identity(), activation), torch.randn(400, 20)
+    concepts, y = (x[:, :C] > 0).float(), 2 * (x[:, 0] > 0) + (x[:, 1] > 0)
+    optimiser = torch.optim.Adam(original.parameters(), 0.03)
+    for _ in range(100):
+        chances, logits = original(x)
+        optimiser.zero_grad()
+        (functional.cross_entropy(logits, y) + functional.binary_cross_entropy(chances, concepts)).backward()
+        optimiser.step()
+    model = Excavator(initial=saved(original, x, tmp_path / "cem.pt"), max_concepts=0, progress=False)
+    assert_close(model.fit(x, y, concepts).predict_concepts(x), original(x)[0])
+    with pytest.raises(ValueError, match="concept 1 predicts concept 11"):
+        model.fit(x, y, concepts.flip(1))
+    with pytest.raises(ValueError, match="in sorted order, 1 predicts 4"):
+        model.fit(x, 3 - y, concepts)
