@@ -35,6 +35,23 @@ def excavation(ledger, folder):
     }
 
 
+def with_little_memory():
+    """The labels of a graded split, which is found in the inputs, whether or not those fit on the GPU."""
+    from unittest.mock import patch
+
+    from excavate import Excavator
+
+    x, concept = random.normal(size=(2500, 10)), random.integers(2, size=2500)
+    classes = np.digitize(x[:, 1] * concept + 0.4 * x[:, 2] + 0.5 * random.normal(size=2500), [-0.5, 0.5])
+    x[:, 0] += 6 * concept
+    rows, found = np.r_[:2500, :100], []
+    for free in (80 << 30, 1000):
+        with patch.object(torch.cuda, "mem_get_info", lambda _, free=free: (free, free)):
+            model = Excavator(progress=False, epochs=2, max_clusters=2)
+            found.append(model.fit(x[rows], classes[rows], concept[rows], groups=rows // 2).labels_)
+    return {"concepts": found[0].shape[1], "same": np.array_equal(*found, equal_nan=True)}
+
+
 def accel_by_type():
     import pandas as pd
     from sklearn.cluster import KMeans
@@ -104,6 +121,7 @@ if __name__ == "__main__":
     with simulated_cuda() as counts:
         report = {
             "excavation": excavation(counts, out / "run"),
+            "little memory": with_little_memory(),
             "accel": accel_by_type(),
             "handed to scikit-learn": handed_to_scikit_learn(),
             "distributed": distributed_job(),

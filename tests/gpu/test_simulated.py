@@ -31,6 +31,10 @@ def test_fit_evaluate_save_and_predict(report):
     assert run["same on the CPU"] > 0.99
 
 
+def test_memory_never_changes_the_method(report):
+    assert report["little memory"] == {"concepts": 2, "same": True}
+
+
 def test_accel_sends_only_float32_to_the_gpu(report):
     assert report["accel"] == {
         "float32": ["cuda"],
