@@ -40,11 +40,12 @@ def printed(ended):
     return pd.read_csv(io.StringIO(ended.out))
 
 
-def test_a_run_of_a_table_predicts_and_exports_as_it_did(command, tmp_path):
+@pytest.mark.parametrize("run", ["version-1-table", "version-3-table"])
+def test_a_run_of_a_table_predicts_and_exports_as_it_did(command, tmp_path, run):
     (tmp_path / "new.csv").write_text("".join(Path("parcels.csv").read_text().splitlines(keepends=True)[:13]))
     for name, table in (("predict", tmp_path / "new.csv"), ("export", "parcels.csv")):
-        expected = pd.read_csv(f"version-1-table-{name}ed.csv")
-        pd.testing.assert_frame_equal(printed(command(name, "version-1-table", "--table", table)), expected, atol=2e-4)
+        expected = pd.read_csv(f"{run}-{name}ed.csv")
+        pd.testing.assert_frame_equal(printed(command(name, run, "--table", table)), expected, atol=2e-4)
 
 
 def test_the_rows_that_it_trained_on_are_found_in_its_table(command, tmp_path):

@@ -143,7 +143,7 @@ def test_a_stray_quotation_mark_swallows_no_rows(fit, tables, saved, suffix, sep
 
 def test_quoted_cells_may_hold_anything(fit, noise):
     frame = noise(columns=2).assign(comment=[f'row {i}, "quoted"\nand, on' for i in range(400)])
-    frame.loc[7, "comment"] = "long, " * 30_000 + "end"
+    frame.loc[7, "comment"] = ("long, " * 12_000 + "\n") * 2 + "end"  # past the field limit of the csv module
     assert fit(frame, "--epochs", 1).export().comment.tolist() == frame.comment.tolist()
 
 
