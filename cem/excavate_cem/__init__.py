@@ -4,7 +4,7 @@ from .backbones import BACKBONES, build_backbone, latent_size
 from .baselines import CBM, BlackBox
 from .batches import Batches, place
 from .capture import Capture
-from .checkpoints import import_cem
+from .checkpoints import Preprocessing, import_cem
 from .educe import EDUCE
 from .fitting import fit_cem, run_cem
 from .loss import ConceptLoss
@@ -27,6 +27,7 @@ __all__ = [
     "ConceptModel",
     "ImageEncoder",
     "Layout",
+    "Preprocessing",
     "Schedule",
     "TextEncoder",
     "build_backbone",

@@ -1,84 +1,40 @@
-"""The one way to read a model's activations and gradients. It leaves the model as it was."""
+"""The one way to read a model's activations, gradients and logits. It leaves the model as it was."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .feeding import Call, calls
-from .layers import POOLS, Layer, LayerSpec, batch_first, by_position, find_layers, first_tensor, replaced
+from .dataflow import Dataflow, Origin
+from .feeding import Call, Feeder, mask_argument, padding_mask
+from .layers import Change, Layer, LayerSpec, Tap, find_layers, tapped
+from .outputs import LogitsSpec, as_columns, find_logits
+from .readings import POOLS, Part, Reading, find_batch_axis
+from .running import borrowed, callers_precision, full_precision, unwrapped
 
-Change = Callable[[Layer, Tensor], Tensor]
+_HALF_SCALE = 256.0  # lifts small gradients into the range of float16
 
 
 class _Finished(Exception):
     """Ends a pass once every layer has been seen."""
 
 
-@contextmanager
-def borrowed(model: nn.Module) -> Iterator[None]:
-    """In evaluation mode and frozen, so that no statistic moves and no weight gets a gradient."""
-    modes = [(module, module.training) for module in model.modules()]
-    learning = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    try:
-        model.eval()
-        for parameter in learning:
-            parameter.requires_grad_(False)
-        yield
-    finally:
-        for module, mode in modes:
-            module.training = mode
-        for parameter in learning:
-            parameter.requires_grad_(True)
-
-
-@contextmanager
-def tapped(layers: Sequence[Layer], change: Change, *, at_input: bool = False) -> Iterator[Counter[str]]:
-    """Pass each layer's tensor through ``change``. Yields how often each has been called; clear it between passes."""
-    seen: Counter[str] = Counter()
-
-    def hook(layer: Layer, _: nn.Module, *values: Any) -> Any:
-        value = values if at_input else values[-1]
-        seen[layer.name] += 1
-        if layer.call is None and seen[layer.name] > 1:
-            raise ValueError(
-                f"Layer {layer.name!r} runs more than once in a pass. Choose a call, as in '{layer.name}@1'."
-            )
-        if seen[layer.name] - 1 != (layer.call or 0):
-            return None
-        tensor = first_tensor(value)
-        if tensor is None:
-            raise ValueError(f"Layer {layer.name!r} has no floating-point {'input' if at_input else 'output'}.")
-        return replaced(value, tensor, change(layer, tensor))
-
-    with ExitStack() as hooks:
-        for layer in layers:
-            register = layer.module.register_forward_pre_hook if at_input else layer.module.register_forward_hook
-            hooks.enter_context(register(partial(hook, layer), with_kwargs=at_input))
-        yield seen
-
-
-def logits_of(output: Any) -> Tensor:
-    logits = output["logits"] if isinstance(output, Mapping) and "logits" in output else first_tensor(output)
-    if logits is None:
-        raise ValueError(f"The model must return logits, but returned {type(output).__name__}.")
-    return logits[:, None] if logits.ndim == 1 else logits
-
-
 class Capture:
     """Reads many layers in one pass, on the model's device.
 
+    The first pass is traced, to learn which output is the logits, which of a layer's tensors lead to them, and
+    which axis holds the features.
+
     Args:
-        layers: Names or modules. Of a tuple or mapping, the first floating-point tensor is read.
-        pool: ``"mean"`` averages over positions: those of a feature map, or the tokens that the attention
-            mask keeps. ``"channels-first"`` and ``"channels-last"`` say which layout it is. By default a
-            layer is flattened.
+        layers: Names or modules.
+        pool: ``"mean"`` averages over positions: those of a feature map, or the tokens that are no padding.
+            ``"channels-first"`` and ``"channels-last"`` also name the feature axis. By default a layer is flattened.
         at_input: Read what goes into each layer.
         prepare: Makes a batch from a list of paths or texts.
+        logits: The position or key of the logits among the model's outputs, or a function that takes them out.
+        n_inputs: How many of a loader's tensors the model is given. The others are labels.
     """
 
     def __init__(
@@ -90,134 +46,260 @@ class Capture:
         at_input: bool = False,
         batch_size: int | None = None,
         prepare: Callable[[list[Any]], Any] | None = None,
+        logits: LogitsSpec = None,
+        n_inputs: int | None = None,
     ) -> None:
         if not isinstance(model, nn.Module):
             raise ValueError(f"The model must be an nn.Module, got {type(model).__name__}.")
-        if pool not in POOLS or (batch_size is not None and batch_size < 1):
-            raise ValueError(f"Expected pool among {POOLS} and batch_size ≥ 1, got {pool!r} and {batch_size}.")
-        self.model, self.layers, self.pool, self.at_input = model, find_layers(model, layers), pool, at_input
-        self.batch_size, self.prepare, self.names = batch_size, prepare, [layer.name for layer in self.layers]
-        self.shapes: dict[str, torch.Size] = {}  # of one example, when first seen
-        self._has_run_whole = False
-        self._columns: list[Any] | None = None  # of the first data frame
-
-    def _by_name(self, examples: Any) -> Any:
-        """A data frame with its columns in the order of the first one that was given."""
-        if not hasattr(examples, "columns") or list(examples.columns) == list(range(len(examples.columns))):
-            return examples
-        self._columns = self._columns or list(examples.columns)
-        if set(examples.columns) != set(self._columns):
-            odd = sorted(map(str, set(examples.columns) ^ set(self._columns)))
-            raise ValueError(f"The data frames differ in their columns: only some have {odd[:8]}.")
-        return examples[self._columns]
+        if pool not in POOLS or any(count is not None and count < 1 for count in (batch_size, n_inputs)):
+            raise ValueError(
+                f"Expected pool among {POOLS}, batch_size ≥ 1 and n_inputs ≥ 1, got {pool!r}, {batch_size} and "
+                f"{n_inputs}."
+            )
+        self.model = unwrapped(model)
+        self.layers = find_layers(model, layers)
+        self.names = [layer.name for layer in self.layers]
+        self.pool, self.at_input, self.prepare = pool, at_input, prepare
+        self._feeder = Feeder(self.model, batch_size, prepare, n_inputs)
+        self._logits_spec = logits
+        self._shapes: dict[str, list[int]] = {}  # of one example, when first seen
+        # What the first pass shows:
+        self.parts: dict[str, list[Part]] = {}
+        self.bottlenecks: set[str] = set()  # the layers that all of the input passes on its way to the logits
+        self.ends_in_sigmoid = False
+        self._pick_logits: Callable[[Any], Tensor] | ValueError = ValueError("The model has not run.")
 
     def calls(self, examples: Any) -> Iterator[Call]:
-        on_cpu = next(self.model.parameters(), torch.zeros(())).device.type == "cpu"
-        for call in calls(
-            self._by_name(examples), self.model, self.batch_size or (32 if self.prepare else 256), self.prepare
-        ):
-            # On a CPU, activations that outgrow the caches cost more than large batches save.
-            values = sum(each[0].numel() * (1 if each.is_floating_point() else 512) for each in call.tensors)
-            size = self.batch_size or max(1, (1_300_000 if on_cpu else 10_000_000) // max(values, 1))
-            yield from (call.take(slice(start, start + size)) for start in range(0, len(call), size))
+        """The examples in batches, as arguments of the model."""
+        return self._feeder.calls(examples)
 
-    def _run(self, call: Call, change: Change) -> Any:
-        with borrowed(self.model), tapped(self.layers, change, at_input=self.at_input) as seen:
-            try:
-                output = self.model(*call.args, **call.kwargs)
-            except (RuntimeError, TypeError) as error:
-                if self._has_run_whole or isinstance(error, torch.OutOfMemoryError):
-                    raise
-                shapes = [list(each.shape) for each in call.tensors]
-                raise ValueError(f"The model cannot take a batch of shape {shapes}: {error}") from error
-        for layer in self.layers:
-            if seen[layer.name] <= (layer.call or 0):
-                raise ValueError(f"Layer {layer.name!r} did not run. Choose one that the model's forward calls.")
-        self._has_run_whole = True
-        return output
-
-    def tensors(self, call: Call, *, whole: bool = False) -> tuple[dict[str, Tensor], Tensor | None]:
-        """Each layer's own tensor and, if the pass is ``whole``, the logits."""
-        found, size = {}, len(call)
-
-        def keep(layer: Layer, tensor: Tensor) -> Tensor:
-            found[layer.name] = batch_first(layer, tensor, size).clone()  # a later layer may work in place
-            if self._has_run_whole and not whole and len(found) == len(self.layers):
-                raise _Finished
-            return tensor
-
-        try:
-            with torch.no_grad():
-                output = self._run(call.placed(self.model), keep)
-        except _Finished:
-            return found, None
-        return found, logits_of(output) if whole else None
-
-    def vectors(self, tensors: dict[str, Tensor], call: Call, *, gradient: bool = False) -> dict[str, Tensor]:
-        """``[N, D]`` for each layer. A pooled gradient is the effect of moving every position alike: their sum."""
-        vectors = {}
-        for layer in self.layers:
-            positions = by_position(layer, tensors[layer.name].float(), self.pool)
-            first = self.shapes.setdefault(layer.name, tensors[layer.name].shape[1:])
-            if self.pool is None and first != tensors[layer.name].shape[1:]:
-                raise ValueError(
-                    f"Layer {layer.name!r} has shape {list(first)} for some examples and "
-                    f"{list(tensors[layer.name].shape[1:])} for others. Pass pool='mean', or pad them alike."
-                )
-            mask = call.kwargs.get("attention_mask")
-            if positions.shape[1] == 1:
-                vector = positions[:, 0]
-            elif mask is not None and mask.shape == positions.shape[:2]:
-                mask = mask.to(positions)[..., None]
-                vector = (positions * mask).sum(1) / (1 if gradient else mask.sum(1).clamp(min=1))
-            else:
-                vector = positions.sum(1) if gradient else positions.mean(1)
-            if not vector.sum().isfinite() and not vector.isfinite().all():
-                kind = "gradients" if gradient else "activations"
-                raise ValueError(
-                    f"Layer {layer.name!r} has NaN or infinite {kind}. Check the examples and the weights."
-                )
-            vectors[layer.name] = vector
-        return vectors
-
+    @full_precision()
     def activations(self, examples: Any) -> dict[str, Tensor]:
         """``[N, D]`` for each layer."""
-        parts = [self.vectors(self.tensors(call)[0], call) for call in self.calls(examples)]
-        if not parts:
+        batches = [self.vectors(self.read(call)[0]) for call in self.calls(examples)]
+        if not batches:
             raise ValueError("There are no examples.")
-        return {name: torch.cat([part.pop(name) for part in parts]) for name in self.names}
+        return {name: torch.cat([batch.pop(name) for batch in batches]) for name in self.names}
 
-    def traced(self, call: Call) -> tuple[dict[str, Tensor], Tensor]:
-        """Each layer's tensor, and logits that can be differentiated by it. Gradients must be enabled."""
-        found: dict[str, Tensor] = {}
+    @full_precision()
+    def gradients(self, call: Call, chosen: Callable[[Tensor], Sequence[Tensor]]) -> list[dict[str, Tensor]]:
+        """For each output ``[N]`` that ``chosen`` takes from the logits, its gradient ``[N, D]`` at each layer."""
+        gradients = []
+        self.differentiate(call, chosen, lambda _, readings: gradients.append(self.vectors(readings)))
+        return gradients
 
-        def keep(layer: Layer, tensor: Tensor) -> Tensor:
-            found[layer.name] = tensor if tensor.requires_grad else tensor.detach().requires_grad_()
-            return found[layer.name].clone()
+    def logits(self, call: Call) -> Tensor:
+        with torch.no_grad():
+            output, _ = self._run(call.placed(self.model), lambda _, tensors: tensors)
+        return self.logits_of(output, len(call))
+
+    def logits_of(self, output: Any, rows: int) -> Tensor:
+        """The logits among what the model returned for so many examples."""
+        if isinstance(self._pick_logits, ValueError):
+            raise self._pick_logits
+        return as_columns(self._pick_logits(output), rows)
+
+    def vectors(self, readings: dict[str, Reading]) -> dict[str, Tensor]:
+        """``[N, D]`` for each layer. A pooled gradient is the effect of moving every position alike: their sum."""
+        vectors = {}
+        for name, reading in readings.items():
+            first = self._shapes.setdefault(name, reading.shape)
+            if self.pool is None and first != reading.shape:
+                raise ValueError(
+                    f"Layer {name!r} has shape {first} for some examples and {reading.shape} for others. "
+                    "Pass pool='mean', or pad them alike."
+                )
+            vector = reading.flat() if self.pool is None else reading.pooled()
+            if not vector.sum().isfinite() and not vector.isfinite().all():
+                kind = "gradients" if reading.is_gradient else "activations"
+                raise ValueError(f"Layer {name!r} has NaN or infinite {kind}. Check the examples and the weights.")
+            vectors[name] = vector
+        return vectors
+
+    def reading(
+        self,
+        name: str,
+        tensors: Sequence[Tensor] | dict[int, Tensor],
+        rows: int,
+        mask: Tensor | None = None,
+        *,
+        is_gradient: bool = False,
+    ) -> Reading:
+        """From a layer's own ``tensors``, by their numbers, for a batch of so many rows."""
+        parts = self.parts[name]
+        by_example = [part.by_example(tensors[part.index], rows) for part in parts]
+        if any(len(tensor) != rows for tensor in by_example):
+            raise _no_batch_axis(name, tensors[parts[0].index].shape, rows)
+        return Reading(name, parts, by_example, mask, is_gradient)
+
+    def read(self, call: Call, *, whole: bool = False) -> tuple[dict[str, Reading], Tensor | None]:
+        """Each layer's activations and, if the pass is ``whole``, the logits."""
+        found: dict[str, dict[int, Tensor]] = {}
+
+        def keep(layer: Layer, tensors: list[Tensor]) -> list[Tensor]:
+            # Copied, since a later layer may work in place.
+            found[layer.name] = {index: tensors[index].clone() for index in self._wanted(layer, tensors)}
+            if self.parts and not whole and len(found) == len(self.layers):
+                raise _Finished
+            return tensors
+
+        with torch.no_grad():
+            output, tap = self._run(call.placed(self.model), keep)
+        return self._readings(found, call, tap), self.logits_of(output, len(call)) if whole else None
+
+    def read_with_graph(self, call: Call) -> dict[str, Reading]:
+        """Activations that can be differentiated by the call's own tensors. Gradients must be enabled."""
+        found, _, tap = self._with_graph(call)
+        return self._readings(found, call, tap)
+
+    def differentiate(
+        self,
+        call: Call,
+        chosen: Callable[[Tensor], Sequence[Tensor]],
+        use: Callable[[int, dict[str, Reading]], None],
+    ) -> None:
+        """``use`` gets the number and the gradients of each output ``[N]`` that ``chosen`` takes from the logits."""
+        # Still borrowed in the backward pass, where a checkpointed model runs again.
+        with torch.inference_mode(False), torch.enable_grad(), borrowed(self.model):
+            found, output, tap = self._with_graph(call.placed(self.model))
+            keys = [(name, part.index) for name in self.names for part in self.parts[name]]
+            leaves = [found[name][index] for name, index in keys]
+            for number, values in enumerate(chosen(self.logits_of(output, len(call)))):
+                slopes = _slopes(values, leaves)
+                for name in self.names:
+                    if all(slope is None for (own, _), slope in zip(keys, slopes, strict=True) if own == name):
+                        raise ValueError(
+                            f"The target does not depend on layer {name!r}, or the model cuts its gradient with "
+                            "no_grad or detach. Choose another layer."
+                        )
+                gradients: dict[str, dict[int, Tensor]] = {name: {} for name in self.names}
+                for (name, index), leaf, slope in zip(keys, leaves, slopes, strict=True):
+                    gradients[name][index] = torch.zeros_like(leaf) if slope is None else slope
+                use(number, self._readings(gradients, call, tap, is_gradient=True))
+
+    def _wanted(self, layer: Layer, tensors: list[Tensor]) -> Sequence[int]:
+        return [part.index for part in self.parts[layer.name]] if self.parts else range(len(tensors))
+
+    def _readings(
+        self, found: dict[str, dict[int, Tensor]], call: Call, tap: Tap, *, is_gradient: bool = False
+    ) -> dict[str, Reading]:
+        given, readings = padding_mask(call, self.model), {}
+        for name in self.names:
+            lengths = tap.lengths.get(name)
+            mask = given if lengths is None else torch.arange(int(lengths.max())) < lengths[:, None]
+            readings[name] = self.reading(name, found[name], len(call), mask, is_gradient=is_gradient)
+        return readings
+
+    def _with_graph(self, call: Call) -> tuple[dict[str, dict[int, Tensor]], Any, Tap]:
+        found: dict[str, dict[int, Tensor]] = {}
+
+        def keep(layer: Layer, tensors: list[Tensor]) -> list[Tensor]:
+            own = found[layer.name] = {}
+            for index in self._wanted(layer, tensors):
+                # A node of its own, which is not credited with what reaches the same tensor around this layer.
+                tensor = tensors[index]
+                own[index] = tensor.clone() if tensor.requires_grad else tensor.detach().requires_grad_()
+            return [own[index].clone() if index in own else tensor for index, tensor in enumerate(tensors)]
 
         with ExitStack() as settings:
             if any(isinstance(module, nn.RNNBase) for module in self.model.modules()):
                 settings.enter_context(torch.backends.cudnn.flags(enabled=False))  # it has no backward in eval mode
-            return found, logits_of(self._run(call, keep))
+            return found, *self._run(call, keep)
 
-    def gradients(self, call: Call, chosen: Callable[[Tensor], Sequence[Tensor]]) -> list[dict[str, Tensor]]:
-        """For each output ``[N]`` that ``chosen`` takes from the logits, its gradient ``[N, D]`` at each layer."""
-        with torch.inference_mode(False), torch.enable_grad():
-            found, logits = self.traced(call.placed(self.model))
-            gradients = []
-            for output in chosen(logits):
-                wanted = [found[name] for name in self.names]
-                parts: Sequence[Tensor | None] = [None] * len(wanted)
-                if output.requires_grad:
-                    parts = torch.autograd.grad(output.sum(), wanted, retain_graph=True, allow_unused=True)
-                tensors = {}
-                for layer, part in zip(self.layers, parts, strict=True):
-                    if part is None:
-                        raise ValueError(f"The target does not depend on layer {layer.name!r}. Choose another layer.")
-                    tensors[layer.name] = batch_first(layer, part, len(call))
-                gradients.append(self.vectors(tensors, call, gradient=True))
-        return gradients
+    def _pass(self, call: Call, change: Change) -> tuple[Any, Tap]:
+        with borrowed(self.model), callers_precision(), tapped(self.layers, change, at_input=self.at_input) as tap:
+            try:
+                output = self.model(*call.args, **call.kwargs)
+            except _Finished:
+                return None, tap
+        for layer in self.layers:
+            if tap.calls[layer.name] <= (layer.call or 0):
+                raise ValueError(f"Layer {layer.name!r} did not run. Choose one that the model's forward calls.")
+        return output, tap
 
-    def logits(self, call: Call, change: Change = lambda _, tensor: tensor) -> Tensor:
-        """The model's logits, with each layer's tensor passed through ``change``."""
-        return logits_of(self._run(call.placed(self.model), change))
+    def _run(self, call: Call, change: Change) -> tuple[Any, Tap]:
+        if self.parts:
+            return self._pass(call, change)
+        mask = mask_argument(call, self.model)
+        flow = Dataflow(call.tensors, mask[1:] if mask else ())
+        seen: dict[str, list[tuple[torch.Size, Origin | None, int]]] = {}
+
+        def watch(layer: Layer, tensors: list[Tensor]) -> list[Tensor]:
+            tensors = change(layer, tensors)
+            marks = [flow.mark(tensor) for tensor in tensors]
+            seen[layer.name] = [(each.shape, flow.origin(each), bit) for each, bit in zip(tensors, marks, strict=True)]
+            return tensors
+
+        try:
+            with flow:
+                output, tap = self._pass(call, watch)
+        except (RuntimeError, TypeError) as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            shapes = [list(each.shape) for each in call.tensors]
+            raise ValueError(f"The model cannot take a batch of shape {shapes}: {error}") from error
+        self._learn(call, flow, output, seen)
+        return output, tap
+
+    def _learn(
+        self, call: Call, flow: Dataflow, output: Any, seen: dict[str, list[tuple[torch.Size, Origin | None, int]]]
+    ) -> None:
+        """Settle the logits and each layer's parts, from the traced first pass."""
+        try:
+            self._pick_logits = find_logits(output, flow, self._logits_spec)
+            with flow:
+                end = flow.origin(self._pick_logits(output))
+        except ValueError as error:  # activations can be read without logits
+            self._pick_logits, end = error, None
+        self.ends_in_sigmoid = end is not None and end.is_sigmoid
+        rows, parts = len(call), {}
+        probe: dict[str, list[Tensor]] = {}
+        for name, tensors in seen.items():
+            used = [index for index, (_, _, bit) in enumerate(tensors) if end and end.marks & bit] or [0]
+            # Masks and position tables travel with the activations, and are no part of them.
+            learnt = [index for index in used if (origin := tensors[index][1]) and origin.is_learnt]
+            found = []
+            for index in learnt or used[:1]:
+                shape, origin, _ = tensors[index]
+                part: Part | None = Part(index)
+                if not shape or shape[0] != rows or rows in shape[1:-1] or (rows == 1 and len(shape) != 2):
+                    probe_rows = [0] + [rows - 1] * (3 if rows == 3 else 2)
+                    probe = probe or self._probe(call.take(probe_rows))
+                    part = find_batch_axis(index, shape, rows, probe[name][index], len(probe_rows))
+                if part is None:
+                    raise _no_batch_axis(name, shape, rows)
+                found.append(part.with_features(origin, self.pool))
+            parts[name] = found
+            if end and any(end.gates & tensors[part.index][2] for part in found):
+                self.bottlenecks.add(name)
+        self.parts = parts
+
+    def _probe(self, call: Call) -> dict[str, list[Tensor]]:
+        """Every layer's tensors for a batch of another size."""
+        found = {}
+
+        def keep(layer: Layer, tensors: list[Tensor]) -> list[Tensor]:
+            found[layer.name] = [tensor.clone() for tensor in tensors]
+            return tensors
+
+        with torch.no_grad():
+            self._pass(call.placed(self.model), keep)
+        return found
+
+
+def _no_batch_axis(name: str, shape: Sequence[int], rows: int) -> ValueError:
+    return ValueError(
+        f"Layer {name!r} gives shape {list(shape)} for a batch of {rows}, and no axis of it follows the examples. "
+        "Choose another layer."
+    )
+
+
+def _slopes(values: Tensor, leaves: list[Tensor]) -> Sequence[Tensor | None]:
+    if not values.requires_grad:
+        return [None] * len(leaves)
+    total = values.float().sum()
+    if any(each.dtype == torch.float16 for each in (values, *leaves)):
+        scaled = torch.autograd.grad(_HALF_SCALE * total, leaves, retain_graph=True, allow_unused=True)
+        if all(each is None or each.isfinite().all() for each in scaled):
+            return [None if each is None else each.float() / _HALF_SCALE for each in scaled]
+    return torch.autograd.grad(total, leaves, retain_graph=True, allow_unused=True)

@@ -5,7 +5,9 @@ import math
 import pickle
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,8 +22,32 @@ _SCORERS = "scoring_function|concept_prob_generators"
 _PREDICTOR = "label_predictor|c2y_model"
 _ENCODER = "pre_concept_model."
 _RESNETS = {(2, False): "resnet18", (6, False): "resnet34", (6, True): "resnet50", (23, True): "resnet101"}
-# Both code bases crop photographs to 299 pixels and scale them so.
-_PHOTOS = {"input_size": (3, 299, 299), "crop_pct": None, "mean": (0.5,) * 3, "std": (2.0,) * 3}
+# How both code bases prepare birds and animals. Their other recipes differ, and a checkpoint does not record its own.
+_USUAL_PHOTOS = {"input_size": (3, 299, 299), "crop_pct": None, "mean": (0.5,) * 3, "std": (2.0,) * 3, "assumed": True}
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """How a ResNet's photographs were prepared: brought to ``size`` pixels, from 0 to 1, then (x − mean) / std.
+
+    With ``crop`` the middle is cut out unscaled. For tensors that are normalised already, give mean 0 and std 1.
+    """
+
+    size: int
+    mean: float | Sequence[float]
+    std: float | Sequence[float]
+    crop: bool = False
+
+    def options(self) -> dict[str, Any]:
+        mean, std = (torch.as_tensor(each, dtype=torch.float64).flatten() for each in (self.mean, self.std))
+        if self.size < 1 or not {len(mean), len(std)} <= {1, 3} or not (std > 0).all() or not mean.isfinite().all():
+            raise ValueError(f"Expected a size, and one or three means and positive stds, got {self}.")
+        return {
+            "input_size": (3, self.size, self.size),
+            "crop_pct": None if self.crop else 1.0,
+            "mean": mean.expand(3).tolist(),
+            "std": std.expand(3).tolist(),
+        }
 
 
 def import_cem(
@@ -31,6 +57,7 @@ def import_cem(
     activation: str | None = "leakyrelu",
     sigmoidal_embedding: bool = False,
     input_shape: Sequence[int] | None = None,
+    preprocessing: Preprocessing | None = None,
 ) -> CEM:
     """Read a state dict, without running any code from the file.
 
@@ -41,6 +68,8 @@ def import_cem(
             ``"leakyrelu"``, ``"relu"``, ``"sigmoid"`` or ``None``.
         sigmoidal_embedding: The first release's option of that name, which is not recorded either.
         input_shape: ``[channels, H, W]``, for a small CNN whose images are not square.
+        preprocessing: That of a ResNet. Without it, the middle 299 pixels and (x − 0.5) / 2 are tried, and images
+            that do not fit that are refused.
     """
     state = read_state(Path(path))
     generators, scorers, layers = (_linear_layers(state, part) for part in (_GENERATORS, _SCORERS, _PREDICTOR))
@@ -59,6 +88,7 @@ def import_cem(
         single_logit=outputs == 1,
     )
     encoder = {key.removeprefix(_ENCODER): value for key, value in state.items() if key.startswith(_ENCODER)}
+    photos = _USUAL_PHOTOS if preprocessing is None else preprocessing.options()
     ours = {}
     for position, kind in enumerate(("weight", "bias")):
         ours[f"generators.{kind}"] = torch.cat([layer[position] for layer in generators])
@@ -68,9 +98,11 @@ def import_cem(
         with torch.random.fork_rng([]):  # new layers draw first weights
             model = CEM(nn.Identity(), latent, C, max(outputs, 2), embedding_size=pair // 2, layout=layout)
             model.load_state_dict(ours)
-            model.backbone = _restore_encoder(encoder, backbone, input_shape, latent)
+            model.backbone = _restore_encoder(encoder, backbone, input_shape, latent, photos)
     except RuntimeError as error:
         raise ValueError(f"The weights in {path} do not fit: {error}") from error
+    if preprocessing and (backbone or not isinstance(model.backbone, ImageEncoder)):
+        raise ValueError(f"Preprocessing is for a ResNet that is recognised in the checkpoint, and {path} has none.")
     return model.eval()
 
 
@@ -105,7 +137,7 @@ def _linear_layers(state: dict[str, Tensor], part: str) -> list[tuple[Tensor, Te
 
 
 def _restore_encoder(
-    state: dict[str, Tensor], own: nn.Module | None, shape: Sequence[int] | None, latent: int
+    state: dict[str, Tensor], own: nn.Module | None, shape: Sequence[int] | None, latent: int, photos: dict[str, Any]
 ) -> nn.Module:
     blocks = len({key.split(".")[1] for key in state if key.startswith("layer3.")}), "layer1.0.conv3.weight" in state
     encoder: nn.Module
@@ -120,7 +152,7 @@ def _restore_encoder(
         # Ours has one more layer in front, which sets the memory layout.
         encoder.load_state_dict({re.sub(r"^\d+", lambda n: str(int(n[0]) + 1), key): t for key, t in state.items()})
     elif blocks in _RESNETS and "fc.weight" in state:
-        encoder = ImageEncoder(_RESNETS[blocks], pretrained=False, num_classes=latent, **_PHOTOS)
+        encoder = ImageEncoder(_RESNETS[blocks], pretrained=False, num_classes=latent, **photos)
         encoder.net.load_state_dict(state)
     else:
         raise ValueError("This checkpoint has an encoder of its own. Pass one like it: import_cem(path, backbone=net).")

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 _MOST_TOKENS = 512
+_FEWEST_FOR_CONTRAST, _SETTLED_BATCHES = 8, 30
+_CONTRAST = 2.5  # the usual recipes differ by 4 times or more
 
 
 def load_transformer(name: str, auto_class: str = "AutoModel", **options: Any) -> Any:
@@ -36,7 +38,8 @@ class ImageEncoder(nn.Module):
 
     Args:
         options: Override the model's own ``input_size``, ``crop_pct``, ``mean`` and ``std``. With
-            ``num_classes``, its logits are the features.
+            ``num_classes``, its logits are the features. With ``assumed``, those options are a guess at how an
+            imported ResNet was trained, and images are checked against it.
     """
 
     mean: Tensor
@@ -47,6 +50,7 @@ class ImageEncoder(nn.Module):
 
         super().__init__()
         self.name, self.options = name, options
+        self._has_checked_contrast = False
         self.net = timm.create_model(name, pretrained=pretrained, num_classes=options.get("num_classes", 0))
         self.config = timm.data.resolve_model_data_config(self.net) | options
         for key in ("mean", "std"):
@@ -55,9 +59,34 @@ class ImageEncoder(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         size = tuple(self.config["input_size"][1:])
+        if self.options.get("assumed"):
+            self._check_assumptions(images, size)
         if images.shape[2:] != size:
             images = functional.interpolate(images, size, mode="bilinear", antialias=True)
         return self.net(((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last))
+
+    @torch.no_grad()
+    def _check_assumptions(self, images: Tensor, size: tuple[int, ...]) -> None:
+        low, high = map(float, images.aminmax())
+        fault = None
+        if images.shape[2:] != size:
+            fault = f"these images have {list(images.shape[2:])} pixels"
+        elif low < 0 or high > 1:
+            fault = f"these images run from {low:.3g} to {high:.3g}, and would be normalised twice"
+        elif not self._has_checked_contrast and len(images) >= _FEWEST_FOR_CONTRAST:
+            # The first batch norm remembers the variance that it was trained on.
+            first: Any = self.net
+            ratios = first.conv1((images - self.mean) / self.std).var((0, 2, 3)) / first.bn1.running_var
+            contrast = float(ratios.nanmedian().sqrt())
+            if first.bn1.num_batches_tracked >= _SETTLED_BATCHES and not 1 / _CONTRAST <= contrast <= _CONTRAST:
+                fault = f"it then sees {contrast:.2g} times the contrast that it was trained on"
+            self._has_checked_contrast = fault is None
+        if fault:
+            raise ValueError(
+                "The checkpoint does not record how its images were prepared. The usual way is 299 pixels and "
+                f"(x - 0.5) / 2, but {fault}. State it: --preprocessing SIZE,MEAN,STD, or "
+                "import_cem(path, preprocessing=Preprocessing(size, mean, std))."
+            )
 
 
 class TextEncoder(nn.Module):

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from .batches import Batches
-from .capture import Capture, logits_of, tapped
-from .layers import Layer, LayerSpec, batch_first, by_position, find_layers
+from .capture import Capture
+from .layers import Layer, LayerSpec, find_layers, tapped
 from .trainer import Schedule, train
 
 Columns = Mapping[LayerSpec, int | Sequence[int]]
@@ -106,9 +106,9 @@ class ConceptHeads(nn.Module):
             raise ValueError("Pass encourage or suppress as {layer: concept columns}, and a weight of at least 0.")
         self.weight, self.capture = weight, Capture(model, [layer for layer, _, _ in wanted], pool=pool)
         call = next(self.capture.calls(example))
-        tensors, logits = self.capture.tensors(call, whole=True)
+        readings, logits = self.capture.read(call, whole=True)
         assert logits is not None
-        vectors, self.n_classes = self.capture.vectors(tensors, call), max(logits.shape[1], 2)
+        vectors, self.n_classes = self.capture.vectors(readings), max(logits.shape[1], 2)
         self.heads = nn.ModuleList()
         self.reads: list[tuple[Layer, list[int]]] = []
         for spec, columns, sign in wanted:
@@ -121,16 +121,16 @@ class ConceptHeads(nn.Module):
             sizes = x.shape[1], len(columns)
             self.heads.append((_Encouraging(*sizes) if sign > 0 else _Suppressing(*sizes, self.n_classes)).to(x.device))
             self.reads.append((layer, columns))
-        self._seen: dict[str, Tensor] = {}
+        self._seen: dict[str, list[Tensor]] = {}
         self._hooks = ExitStack()
 
     def __enter__(self) -> Self:
-        def keep(layer: Layer, tensor: Tensor) -> Tensor:
-            self._seen[layer.name] = tensor.clone()  # the next layer may work in place
-            return tensor
+        def keep(layer: Layer, tensors: list[Tensor]) -> list[Tensor]:
+            self._seen[layer.name] = [each.clone() for each in tensors]  # the next layer may work in place
+            return tensors
 
-        calls = self._hooks.enter_context(tapped(self.capture.layers, keep))
-        self._hooks.enter_context(self.capture.model.register_forward_pre_hook(lambda *_: calls.clear()))
+        tap = self._hooks.enter_context(tapped(self.capture.layers, keep))
+        self._hooks.enter_context(self.capture.model.register_forward_pre_hook(lambda *_: tap.calls.clear()))
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -155,8 +155,8 @@ class ConceptHeads(nn.Module):
                 raise ValueError(
                     f"Layer {layer.name!r} needs column {max(columns)}, but concepts has {concepts.shape[1]}."
                 )
-            positions = by_position(layer, batch_first(layer, seen[layer.name], len(concepts)), self.capture.pool)
-            x = (positions.squeeze(1) if positions.shape[1] == 1 else positions.mean(1)).float()
+            reading = self.capture.reading(layer.name, seen[layer.name], len(concepts))
+            x = reading.flat() if self.capture.pool is None else reading.pooled()
             with torch.autocast(x.device.type, enabled=False):
                 total.append(head(x, concepts[:, columns].to(x.device), classes.to(x.device)))
         return self.weight * torch.stack(total).sum()
@@ -172,6 +172,7 @@ def fit_with_concepts(
     with ConceptHeads(model, x[:2], **heads) as attached:
 
         def loss(_: nn.Module, x: Tensor, y: Tensor, concepts: Tensor) -> Tensor:
-            return functional.cross_entropy(logits_of(model(x)).float(), y) + attached.loss(concepts, y)
+            logits = attached.capture.logits_of(model(x), len(x))
+            return functional.cross_entropy(logits.float(), y) + attached.loss(concepts, y)
 
         train(nn.ModuleList([model, attached]), batches, loss, schedule)

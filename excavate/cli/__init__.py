@@ -77,6 +77,7 @@ def excavate(
     fine_tune: Annotated[bool | None, Option("--fine-tune", help="Train a pretrained backbone first.")] = None,
     initial: Annotated[Path | None, Option(help="A trained CEM to excavate: a run folder or a checkpoint.")] = None,
     activation: Annotated[str | None, text("That checkpoint's. Default: leakyrelu.", "NAME")] = None,
+    preprocessing: Annotated[str | None, text("That of its ResNet, as in 64,0.5,0.5.", "SIZE,MEAN,STD")] = None,
     seed: Annotated[int | None, Option(help="Governs the split and the run. Default: 0.")] = None,
     device: Device = None,
     backend: Annotated[str | None, text("auto (default), native, triton, cuml or torch.", "NAME")] = None,

@@ -22,7 +22,7 @@ def _print(titles: tuple[str, ...], rows: list[tuple[object, ...]], *lines: str)
 def print_scan(folder: Path, audit: Audit) -> None:
     strongest = sorted(audit.scan.findings, key=lambda each: -each.effect)
     _print(
-        ("Concept", "Class", "Layer", "Score", "Effect", "Significant", "CAV accuracy"),
+        ("Concept", "Class", "Layer", "Score", "Effect", "Logit shift", "Significant", "CAV accuracy"),
         [
             (
                 f.concept,
@@ -30,6 +30,7 @@ def print_scan(folder: Path, audit: Audit) -> None:
                 f.layer,
                 f.score,
                 f.effect,
+                f.logit_shift,
                 "yes" * f.significant,
                 f.cav_accuracy,
             )
@@ -37,7 +38,8 @@ def print_scan(folder: Path, audit: Audit) -> None:
         ],
         *(
             f"{each.outcome.upper():12} {each.expectation.text}  (effect {each.evidence.effect:+.2f}, "
-            f"from {each.evidence.effect_low:+.2f} to {each.evidence.effect_high:+.2f}, at {each.evidence.layer})"
+            f"from {each.evidence.effect_low:+.2f} to {each.evidence.effect_high:+.2f}, at {each.evidence.layer}; "
+            f"logit shift {each.evidence.logit_shift:+.2f}){f': {each.doubt}' if each.doubt else ''}"
             for each in audit.verdicts
         ),
         f"Report: {folder / 'report.html'}",

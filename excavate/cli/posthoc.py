@@ -9,11 +9,13 @@ from typer import Option
 from ..errors import InputError
 from .options import Decimal, Device, ImageColumn, Out, Overwrite, Seed, TextColumn, listed, text
 
-Model = Annotated[str, text("A timm model, a Hugging Face text classifier, or file.py:function.", "NAME")]
+Model = Annotated[str, text("A timm or Hugging Face classifier, torchvision/NAME, or file.py:function.", "NAME")]
 Weights = Annotated[Path | None, Option(help="A state dict for the model.")]
 Inputs = Annotated[Path, Option("--inputs", "--images", help="Examples of --target, or one subfolder for each class.")]
 Target = Annotated[str | None, text("The class of the inputs: a number or a name.", "CLASS")]
 Features = Annotated[str | None, text("The model's input columns, in order. Default: all.", "A,B")]
+Logits = Annotated[str | None, text("Which of the model's outputs, by position or key. Default: found out.", "KEY")]
+Layout = Annotated[str, text("mean, or channels-first or channels-last to name the feature axis.", "NAME")]
 _STATUS = {"pass": 0, "fail": 1, "inconclusive": 3}
 
 
@@ -25,6 +27,8 @@ def _given(arguments: dict[str, Any], *lists: str) -> tuple[Any, dict[str, Any]]
         name: listed(value) if name in (*lists, "features") else value for name, value in arguments.items()
     }
     options.pop("context", None)
+    if options["logits"] and options["logits"].removeprefix("-").isdecimal():
+        options["logits"] = int(options["logits"])
     return ExampleReader(
         **{name: options.pop(name) for name in ("image_column", "text_column", "features", "decimal")}
     ), options
@@ -40,13 +44,16 @@ def scan(
     layers: Annotated[str | None, Option("--layers", "--layer", help="Default: the last three stages.")] = None,
     expect: Annotated[Path | None, Option(help="Lines such as 'striped matters for zebra', to check.")] = None,
     weights: Weights = None,
+    logits: Logits = None,
     concept_columns: Annotated[str | None, text("The concepts, if --concepts is a table.", "A,B")] = None,
     hierarchy: Annotated[Path | None, Option(help="A table of parent and child concepts.")] = None,
     image_column: ImageColumn = None,
     text_column: TextColumn = None,
     features: Features = None,
     decimal: Decimal = None,
-    pool: Annotated[str, text("mean over positions, or none to flatten each layer.", "NAME")] = "mean",
+    pool: Annotated[
+        str, text("For the CAVs: mean, channels-first, channels-last, or none to flatten.", "NAME")
+    ] = "mean",
     classifier: Annotated[str, text("svm, ridge or mean.", "NAME")] = "svm",
     test: Annotated[str, text("permutation, or the paper's uncalibrated t-test.", "NAME")] = "permutation",
     runs: Annotated[int, Option(help="CAVs for each concept and layer.")] = 20,
@@ -79,6 +86,8 @@ def ace(
     evaluate: Annotated[bool, Option(help="Evaluate on 40 % of the examples, if there are 20 or more.")] = True,
     evaluate_on: Annotated[Path | None, Option(help="Evaluate on these instead.")] = None,
     weights: Weights = None,
+    logits: Logits = None,
+    pool: Layout = "mean",
     image_column: ImageColumn = None,
     text_column: TextColumn = None,
     features: Features = None,
@@ -111,6 +120,8 @@ def complete(
     method: Annotated[str | None, text("completeness (default), pca or kmeans.", "NAME")] = None,
     vectors: Annotated[Path | None, Option(help="Score these vectors (.npy), such as those of ace, instead.")] = None,
     weights: Weights = None,
+    logits: Logits = None,
+    pool: Layout = "mean",
     image_column: ImageColumn = None,
     text_column: TextColumn = None,
     features: Features = None,

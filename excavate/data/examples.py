@@ -165,15 +165,20 @@ class ExampleReader:
             raise InputError(f"--groups names {name!r}, which is no feature. {close_matches(name, self.features)}")
         return [[numbers[name] for name in group] for group in groups]
 
-    def labelled_library(self, path: Path, columns: list[str]) -> tuple[dict[str, Any], Any]:
+    def labelled_library(
+        self, path: Path, columns: list[str], hierarchy: Path | None = None
+    ) -> tuple[dict[str, Any], Any]:
         """A concept for each yes/no column and for each value of the other ``columns``, and all of the rows."""
         table = self._table(path, *columns)
         names = table.columns(columns)
-        rows, library = self._of_table(table, names), {}
+        rows, numbers = self._of_table(table, names), {}
         for column in (ConceptColumn.of(table.cells[name], both_of_two=True) for name in names):
             for name, states in zip(column.concept_names, column.states(table.cells[column.name]).T, strict=True):
-                chosen = np.flatnonzero(states == 1)
-                library[name] = [rows[row] for row in chosen] if isinstance(rows, list) else rows[chosen]
+                numbers[name] = np.flatnonzero(states == 1)
+        library = {}
+        for name, own in (with_hierarchy(numbers, hierarchy) if hierarchy else numbers).items():
+            chosen = np.unique(own)  # a row that is in two children is in their parent once
+            library[name] = [rows[row] for row in chosen] if isinstance(rows, list) else rows[chosen]
         return library, rows
 
 
@@ -202,10 +207,14 @@ def with_hierarchy(library: dict[str, Any], path: Path) -> dict[str, Any]:
     except CycleError as error:
         raise InputError(f"{path.name} makes a concept its own ancestor: {' → '.join(error.args[1])}.") from error
     examples = dict(library)
+    below: dict[str, list[str]] = {}
     for name in order:
         if name not in library and name not in children:
             raise InputError(f"{path.name} names {name!r}, which has no examples. {close_matches(name, library)}")
-        examples[name] = joined([examples[each] for each in (name, *children.get(name, ())) if each in examples])
+        below[name] = [name, *(each for child in children.get(name, ()) for each in below[child])]
+        # Each set once, though it may be reached by two paths, or lie in a folder that is reached too.
+        sets = [each for each in dict.fromkeys(below[name]) if each in library]
+        examples[name] = joined([library[each] for each in sets if not any(each.startswith(f"{s}/") for s in sets)])
     parents = {child: parent for parent, each in children.items() for child in each}
 
     def full_name(name: str) -> str:

@@ -14,8 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from excavate_cem.capture import Capture, borrowed
-from excavate_cem.feeding import Call, as_call
+from excavate_cem.capture import Capture
+from excavate_cem.feeding import Call, as_call, padding_mask
+from excavate_cem.running import borrowed, callers_precision, full_precision
 
 from ..data.splits import CAV_HELD_OUT
 from ..errors import InputError, as_input_error
@@ -80,7 +81,7 @@ def _outputs(logits: Tensor, target: Any) -> list[Tensor]:
 
 
 class TCAV(ConceptInterpreter):
-    """Takes Captum's arguments. ``seed`` and ``pool="mean"`` (for texts of unequal length) may be added."""
+    """Takes Captum's arguments. ``seed``, and the ``pool`` and ``logits`` of ``tcav``, may be added."""
 
     def __init__(
         self,
@@ -106,8 +107,8 @@ class TCAV(ConceptInterpreter):
 
     def _capture(self, layers: Any) -> Capture:
         with as_input_error():
-            pool = self.classifier_kwargs.get("pool")
-            return Capture(self.model, layers, pool=pool, at_input=self.attribute_to_layer_input)
+            options = {name: self.classifier_kwargs.get(name) for name in ("pool", "logits")}
+            return Capture(self.model, layers, at_input=self.attribute_to_layer_input, **options)
 
     def _state(self) -> tuple[str, Store]:
         """A digest of all but the data that a CAV depends on, and the activations kept since it last changed."""
@@ -120,6 +121,7 @@ class TCAV(ConceptInterpreter):
             self._kept = key, Store(self._capture(self.layers))
         return self._kept
 
+    @full_precision()
     def generate_activation(self, layers: Any, concept: Concept) -> None:
         """Activations are kept in memory, for all of this object's layers."""
         self._state()[1].add(_batches(concept), str(concept))
@@ -157,6 +159,7 @@ class TCAV(ConceptInterpreter):
                 missing.append(layer)
         return missing
 
+    @full_precision()
     def compute_cavs(
         self, experimental_sets: Sets, force_train: bool = False, processes: int | None = None
     ) -> dict[str, dict[str, CAV]]:
@@ -173,9 +176,10 @@ class TCAV(ConceptInterpreter):
             return _fingerprint(store, concept) if again else digest(sorted(keys(concept)))
 
         stale = [each for each in experimental_sets if force_train or self._load(each, key, fingerprint)]
-        rows = {concept: store.distinct(keys(concept)) for concepts in stale for concept in concepts}
+        rows = {concept: store.rows_of(keys(concept)) for concepts in stale for concept in concepts}
         for concept, own in rows.items():
-            require_examples(len(own), str(concept))
+            if not own or type(self.classifier).__name__ == "DefaultClassifier":
+                require_examples(len(own), str(concept))
         for layer in self.layers if stale else []:
             x = {concept: store.take(layer, own) for concept, own in rows.items()}
             for concepts, stats in zip(stale, self._train(stale, x), strict=True):
@@ -202,6 +206,7 @@ class TCAV(ConceptInterpreter):
             results.append({"weights": torch.as_tensor(self.classifier.weights()).clone(), "classes": classes} | stats)
         return results
 
+    @full_precision()
     def interpret(
         self,
         inputs: Any,
@@ -260,10 +265,11 @@ class TCAV(ConceptInterpreter):
             if method is None:
                 yield capture.gradients(call, lambda logits, own=own: _outputs(logits, own))[0]  # type: ignore[misc]
                 continue
-            tensors = {}
+            capture.read(call.take(slice(2)))  # shows how the layers are laid out
+            readings, mask = {}, padding_mask(call, capture.model)
             for layer in capture.layers:
                 method.layer = layer.module
-                with borrowed(self.model):
+                with borrowed(self.model), callers_precision():
                     found = method.attribute(
                         call.args[0] if n_inputs == 1 else call.args[:n_inputs],
                         target=own,
@@ -271,8 +277,9 @@ class TCAV(ConceptInterpreter):
                         attribute_to_layer_input=self.attribute_to_layer_input,
                         **options,
                     )
-                tensors[layer.name] = (found[0] if isinstance(found, tuple) else found).detach()
-            yield capture.vectors(tensors, call, gradient=True)
+                tensors = [each.detach() for each in (found if isinstance(found, tuple | list) else [found])]
+                readings[layer.name] = capture.reading(layer.name, tensors, len(call), mask, is_gradient=True)
+            yield capture.vectors(readings)
 
 
 def _fingerprint(store: Store, concept: Concept) -> str:

@@ -15,12 +15,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from ..data.identity import row_keys
 from ..data.splits import CAV_HELD_OUT, training_mask
 from ..posthoc.cav import separate
 from ..runs.files import write_whole
 from ..seeding import seeded
 
 _MOST_EXAMPLES = 1000  # of one concept; a kernel's cost grows with their cube
+_FEWEST_KINDS = 20
 
 
 class Concept:
@@ -137,6 +139,15 @@ class DefaultClassifier(Classifier):
         return self._classes
 
 
+def _first_copies(rows: Tensor) -> Tensor:
+    """For each row, the first that equals it, whose side of the split it shares. Very few kinds go row by row."""
+    positions = torch.arange(len(rows), device=rows.device)
+    kinds, inverse = row_keys(rows).to(rows.device).unique(return_inverse=True)
+    if len(kinds) < _FEWEST_KINDS:
+        return positions
+    return positions.scatter_reduce(0, inverse, positions, "amin", include_self=False)[inverse]
+
+
 def train_sets(
     sets: Sequence[Sequence[Any]], activations: Mapping[Any, Tensor], held_out: float, seed: int
 ) -> list[dict[str, Any]]:
@@ -148,6 +159,7 @@ def train_sets(
     centre = next(iter(activations.values())).mean(0)  # keeps float32 products exact enough
     x = {member: thinned(rows) - centre for member, rows in activations.items()}
     order = {member: number for number, member in enumerate(x)}
+    first_copies = {member: _first_copies(rows) for member, rows in x.items()}
 
     @cache
     def products(a: Hashable, b: Hashable) -> Tensor:
@@ -167,15 +179,25 @@ def train_sets(
             grams = torch.stack(
                 [torch.cat([torch.cat([products(a, b) for b in sets[i]], 1) for a in sets[i]]) for i in part.tolist()]
             )
-            wanted = on.repeat(len(part), 1)
-            fit = separate(grams.repeat_interleave(len(on), 0), wanted, train.expand_as(wanted))
-            for i, shares, decisions in zip(
-                part.tolist(), fit.weights.split(len(on)), fit.decisions.split(len(on)), strict=True
+            starts = np.cumsum([0, *sizes[:-1]]).tolist()
+            trains = torch.stack(
+                [
+                    torch.cat(
+                        [train[start + first_copies[member]] for start, member in zip(starts, sets[i], strict=True)]
+                    )
+                    for i in part.tolist()
+                ]
+            )
+            fit = separate(
+                grams.repeat_interleave(len(on), 0), on.repeat(len(part), 1), trains.repeat_interleave(len(on), 0)
+            )
+            for i, trained, shares, decisions in zip(
+                part.tolist(), trains, fit.weights.split(len(on)), fit.decisions.split(len(on)), strict=True
             ):
                 weights = torch.stack(
                     [own @ x[member] for own, member in zip(shares.split(sizes, 1), sets[i], strict=True)]
                 ).sum(0)
                 if len(sizes) == 2:
                     weights, decisions = torch.cat([-weights, weights]), torch.cat([-decisions, decisions])
-                results[i] = {"weights": weights, "accs": (decisions.argmax(0) == truth)[~train].float().mean().cpu()}
+                results[i] = {"weights": weights, "accs": (decisions.argmax(0) == truth)[~trained].float().mean().cpu()}
     return [results[number] for number in range(len(sets))]

@@ -122,4 +122,5 @@ class Photos(Files, Pretrained):
         return pixels([rows[i] for i in chosen], config["input_size"], config["crop_pct"])
 
     def describe(self) -> dict[str, Any]:
-        return {"name": self.name, "options": self.options}
+        # What was assumed of an imported network has been checked on the run's own rows by now.
+        return {"name": self.name, "options": {key: each for key, each in self.options.items() if key != "assumed"}}

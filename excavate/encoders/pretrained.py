@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import InputError
+from ..errors import InputError, as_input_error
 from .base import Encoder
 
 
@@ -62,7 +62,7 @@ class Pretrained(Encoder):
     @torch.no_grad()
     def encode(self, rows: Any, report: Callable[[float], None] = lambda share: None) -> Tensor:
         net, batches, x = self.net, self.batches(rows), None
-        with ThreadPoolExecutor(1) as reader:  # prepares the next batch while this one runs
+        with as_input_error(), ThreadPoolExecutor(1) as reader:  # prepares the next batch while this one runs
             upcoming = reader.submit(self.prepare, rows, batches[0])
             for done, batch in enumerate(batches, 1):
                 inputs = upcoming.result()

@@ -11,9 +11,10 @@ from torch.nn import functional
 
 from excavate_cem.capture import Capture
 from excavate_cem.feeding import Call
-from excavate_cem.layers import by_position
 
 from ..errors import InputError
+from .grids import as_grid
+from .pushes import Pushes
 from .units import NO_UNIT, Segments, Units, own_maps
 
 
@@ -70,16 +71,23 @@ class Cutter:
         """Positions differ mostly in strength, which would leave each strong one in a cluster of its own."""
         return functional.normalize(cut.vectors, dim=1) if self.fast else cut.vectors
 
-    def predictions(self, examples: Iterable[Any]) -> Tensor:
-        with torch.no_grad():
-            return torch.cat([self.capture.logits(call).argmax(1).cpu() for call in self.calls(examples)])
+    def logits(self, examples: Iterable[Any]) -> Tensor:
+        return torch.cat([self.capture.logits(call).float().cpu() for call in self.calls(examples)])
 
-    def cut(self, examples: Sequence[Any], most: int | None = None) -> Cut:
-        """All units, or a sample of at ``most`` so many."""
-        capture, (layer,) = self.capture, self.capture.layers
+    def predictions(self, examples: Iterable[Any]) -> Tensor:
+        logits = self.logits(examples)
+        if logits.shape[1] > 1:
+            return logits.argmax(1)
+        return (logits[:, 0] > (0.5 if self.capture.ends_in_sigmoid else 0)).long()
+
+    def cut(self, examples: Sequence[Any], most: int | None = None, pushes: Pushes | None = None) -> Cut:
+        """All units, or a sample of at ``most`` so many. They are also added to ``pushes``."""
+        capture, (layer,) = self.capture, self.capture.names
         if self.fast:
-            tensors = torch.cat([capture.tensors(call)[0][layer.name] for call in self.calls(examples)]).float()
-            maps = [self._grid(tensors, examples[0])] * len(examples)
+            size = examples[0].shape[1:]
+            grids = torch.cat([as_grid(capture.read(call)[0][layer], size) for call in self.calls(examples)])
+            numbers = torch.arange(grids[0, :, :, 0].numel()).view(1, 1, *grids.shape[1:3])
+            maps = [functional.interpolate(numbers.float(), size, mode="nearest-exact")[0].int()] * len(examples)
         elif self.segments:
             maps = own_maps(self.segments, examples, self.kind.maps(examples[:1])[0])
         else:
@@ -89,15 +97,15 @@ class Cutter:
             raise InputError("The examples have no segments at all.")
         units = units if most is None else units[torch.randperm(len(units))[:most].sort().values]
         if self.fast:
-            return Cut(examples, maps, units, by_position(layer, tensors, "mean")[units[:, 0], units[:, 2]])
+            vectors = grids.flatten(1, 2)[units[:, 0], units[:, 2]]
+            if pushes:
+                pushes.add_positions(layer, vectors)
+            return Cut(examples, maps, units, vectors)
         patches = (self.kind.alone(examples[i], maps[i][level] == label) for i, level, label in units.tolist())
-        vectors = [capture.vectors(capture.tensors(call)[0], call)[layer.name] for call in self.calls(patches)]
-        return Cut(examples, maps, units, torch.cat(vectors))
-
-    def _grid(self, tensors: Tensor, image: Tensor) -> Tensor:
-        if tensors.ndim != 4 or any(own > size for own, size in zip(tensors.shape[2:], image.shape[1:], strict=True)):
-            raise InputError(
-                f"The fast mode needs a feature map [N, channels, H, W], but the layer gives {list(tensors.shape)}."
-            )
-        numbers = torch.arange(tensors[0, 0].numel()).view(1, 1, *tensors.shape[2:])
-        return functional.interpolate(numbers.float(), image.shape[1:], mode="nearest-exact")[0].int()
+        batches = []
+        for call in self.calls(patches):
+            readings, logits = capture.read(call, whole=pushes is not None)
+            batches.append(capture.vectors(readings)[layer])
+            if pushes and logits is not None:
+                pushes.add(readings, logits)
+        return Cut(examples, maps, units, torch.cat(batches))

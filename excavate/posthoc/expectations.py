@@ -41,6 +41,7 @@ class Verdict:
     expectation: Expectation
     outcome: str  # pass, fail or inconclusive
     evidence: Finding  # the one that decided it
+    doubt: str | None = None  # how the real logits contradict the first-order effects, if they do
 
 
 @dataclass(frozen=True)
@@ -78,15 +79,29 @@ def _parse(
     return Expectation(line, concept, matters, target, parts["layer"], float(parts["bound"] or BOUND))
 
 
+def _is_reversed(finding: Finding, bound: float) -> bool:
+    figures = finding.effect, finding.logit_shift
+    return min(figures) < -bound and max(figures) > bound
+
+
+def _doubt(expectation: Expectation, own: list[Finding], at_any_layer: list[Finding]) -> Verdict | None:
+    """An inconclusive verdict, if the real shift of the logit says that the first-order effects cannot be trusted."""
+    bound = expectation.bound
+    seen = {each.target for each in at_any_layer if abs(each.effect) > bound}
+    for each in own:
+        if _is_reversed(each, bound):
+            return Verdict(expectation, INCONCLUSIVE, each, "the logit really moves the other way")
+        if abs(each.logit_shift) > bound and each.target not in seen:
+            return Verdict(expectation, INCONCLUSIVE, each, "the logit really moves, but through no scanned layer")
+    return None
+
+
 def judge(expectation: Expectation, findings: list[Finding]) -> Verdict:
     """An effect counts if it is significant and reaches the bound. It is absent if its whole interval is inside."""
-    own = [
-        each
-        for each in findings
-        if each.concept == expectation.concept
-        and expectation.target in (None, each.target)
-        and expectation.layer in (None, each.layer)
+    at_any_layer = [
+        each for each in findings if each.concept == expectation.concept and expectation.target in (None, each.target)
     ]
+    own = [each for each in at_any_layer if expectation.layer in (None, each.layer)]
 
     def size(value: float) -> float:
         return value if expectation.matters else abs(value)
@@ -94,9 +109,18 @@ def judge(expectation: Expectation, findings: list[Finding]) -> Verdict:
     def reach(each: Finding) -> float:
         return max(size(each.effect_low), size(each.effect_high))
 
-    present = [each for each in own if each.significant and size(each.effect) >= expectation.bound]
-    if present:
-        return Verdict(expectation, PASS if expectation.matters else FAIL, max(present, key=lambda f: size(f.effect)))
+    present = [
+        each
+        for each in own
+        if each.significant and size(each.effect) >= expectation.bound and not _is_reversed(each, expectation.bound)
+    ]
+    strongest = max(present, key=lambda each: size(each.effect), default=None)
+    if strongest and not expectation.matters:  # one sound finding is enough to refute
+        return Verdict(expectation, FAIL, strongest)
+    if doubted := _doubt(expectation, own, at_any_layer):
+        return doubted
+    if strongest:
+        return Verdict(expectation, PASS, strongest)
     widest = max(own, key=reach)
     absent = FAIL if expectation.matters else PASS
     return Verdict(expectation, absent if reach(widest) < expectation.bound else INCONCLUSIVE, widest)
@@ -117,7 +141,10 @@ def audit(
     """Run ``tcav``, with the same arguments, and check it against lines like ``striped matters for zebra``."""
     with as_input_error():
         names = [layer.name for layer in find_layers(model, layers)]
-    targets, classes = [number for _, each in by_target(inputs, target) for number in each], class_names or {}
+    groups, classes = by_target(inputs, target), class_names or {}
+    targets = [number for _, each in groups for number in ([1] if each is None else each)]
+    if groups and groups[0][1] is None:  # a regressor, whose output may have a name
+        classes = {1: classes.get(1, classes.get(0, "the output"))}
     expectations = []
     for number, line in enumerate(expect.splitlines() if isinstance(expect, str) else expect, 1):
         if text := re.sub(r"(^|\s)#.*", "", line).strip():
@@ -130,5 +157,10 @@ def audit(
     if expect != () and not expectations:
         raise InputError("There are no expectations to check. Write one to a line, as in 'striped matters for zebra'.")
     scan = tcav(model, layers, concepts, random, inputs, target, **options)
+    if scan.has_one_output and list(classes) == [0]:
+        raise InputError(
+            f"The model has one output, and class 0 is its negative. If {classes[0]!r} is the output itself, leave "
+            "target out. Otherwise name class 1 too."
+        )
     short = {number: name.split(",")[0] for number, name in classes.items()}
     return Audit(scan, [judge(each, scan.findings) for each in expectations], short)

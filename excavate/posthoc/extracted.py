@@ -10,11 +10,13 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from excavate_cem.running import full_precision
+
 from ..errors import InputError, as_input_error
 from ..runs.files import as_npy, write_whole, writing
 from ..seeding import seeded
 from .cutting import Cut, Cutter
-from .findings import Finding
+from .findings import SHOWN_COLUMNS, Finding
 from .units import Segments, box
 
 _RANDOM_ORDERS, _COLLAGES, _STITCHED_CONCEPTS, _PIECES = 3, 24, 4, 60
@@ -42,7 +44,7 @@ class ACEResult:
     evaluation: dict[str, Any] = field(default_factory=dict)
 
     def __repr__(self) -> str:
-        return str(self.to_frame().iloc[:, :9])
+        return str(self.to_frame()[SHOWN_COLUMNS])
 
     def to_frame(self) -> Any:
         import pandas as pd
@@ -54,6 +56,7 @@ class ACEResult:
         """Its units, as inputs of the model."""
         return [self.cutter.kind.alone(*self.cut.unit(number)) for number in concept.members]
 
+    @full_precision()
     def evaluate(self, examples: Any, *, counts: Sequence[int] = range(6)) -> dict[str, Any]:
         """On other examples of the class: the share of right predictions that stay right.
 

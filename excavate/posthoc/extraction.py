@@ -9,16 +9,23 @@ from torch import Tensor, nn
 
 from excavate_cem.capture import Capture
 from excavate_cem.layers import LayerSpec
+from excavate_cem.outputs import LogitsSpec
+from excavate_cem.running import full_precision
 from excavate_kernels import KMeans
 
 from ..data.images import is_image_path
 from ..discovery.geometry import cluster_means
 from ..errors import InputError, as_input_error
 from ..seeding import seeded
-from .cav import FEWEST_EXAMPLES
+from .cav import FEWEST_EXAMPLES, require_examples
 from .cutting import Cut, Cutter
 from .extracted import ACEResult, Extracted
-from .sensitivity import Gradients, TCAVSettings, weigh_concepts
+from .gradients import Gradients
+from .grids import require_reading_order
+from .pushes import Pushes
+from .samples import Contrast, shuffled
+from .sensitivity import TCAVSettings, weigh_concepts
+from .significance import Sample
 from .store import Activations
 from .units import ColumnGroups, Segments, Spans, Units
 
@@ -68,6 +75,7 @@ def _parents(cut: Cut, clusters: Tensor, kept: list[int]) -> dict[int, int]:
     return {c: p for c, p in best.items() if shares[c][p] >= _INSIDE and fineness[p] < fineness[c]}
 
 
+@full_precision()
 def ace(
     model: nn.Module,
     layer: LayerSpec,
@@ -85,6 +93,9 @@ def ace(
     seed: int = 0,
     alpha: float = 0.05,
     prepare: Callable[[list[Any]], Any] | None = None,
+    pool: str = "mean",
+    logits: LogitsSpec = None,
+    n_inputs: int | None = None,
 ) -> ACEResult:
     """Find the concepts in examples of one class, and rank them by their effect on it.
 
@@ -98,6 +109,7 @@ def ace(
         groups: Lists of column numbers. By default each column is a group.
         clusters: How many, or a function that gives the cluster of each of the units' vectors ``[U, D]``.
         members: The units nearest a cluster's centre that make its concept. The others are outliers.
+        pool, logits, n_inputs: As for ``tcav``. A layer is always averaged over its positions.
     """
     settings = TCAVSettings(alpha=alpha)
     if (
@@ -110,13 +122,13 @@ def ace(
     if target is None:
         raise InputError("Pass target, the number of the class that the examples show.")
     with as_input_error(), seeded(seed, torch.device("cpu")):
-        capture = Capture(model, [layer], pool="mean", prepare=prepare)
+        capture = Capture(model, [layer], pool=pool or "mean", prepare=prepare, logits=logits, n_inputs=n_inputs)
         own = listed_examples(capture, examples)
         if len(own) < FEWEST_EXAMPLES:
             raise InputError(
                 f"There are {len(own)} examples. ACE needs at least {FEWEST_EXAMPLES}, and about 50 is usual."
             )
-        gradients = Gradients(capture, own, [target])
+        pushes = Pushes(capture, [Gradients(capture, own, [target])])
         is_image = isinstance(own[0], Tensor) and own[0].ndim == 3
         if mode != "segments" and not is_image:
             raise InputError(f"The {mode} mode is for images.")
@@ -137,7 +149,9 @@ def ace(
         elif isinstance(own[0], Tensor):
             kind = ColumnGroups(torch.stack(others or own), groups, column_names)
         cutter = Cutter(capture, kind, mode == "fast", segments)
-        cut = cutter.cut(own)
+        if cutter.fast:
+            require_reading_order(capture, torch.stack(own[:4]))
+        cut = cutter.cut(own, pushes=pushes)
 
         points = cutter.for_clustering(cut)
         labels = _clustered(points, clusters, seed)
@@ -153,11 +167,11 @@ def ace(
         if len(kept) < (2 if others is None else 1):
             raise InputError(f"Too few clusters recur across the {len(own)} examples. Use more, or fewer clusters.")
 
-        vectors = torch.cat([cut.vectors, *([cutter.cut(others, _RANDOM_UNITS).vectors] if others else [])])
-        pool = list(range(len(cut.vectors) if others else 0, len(vectors)))
-        sets = {str(number): nearest[number].tolist() for number in kept}
+        random_cut = cutter.cut(others, _RANDOM_UNITS, pushes) if others else None
+        contrasts = {str(number): _contrast(nearest[number].tolist(), cut, random_cut) for number in kept}
         (name,) = capture.names
-        findings, cavs = weigh_concepts(Activations({name: [vectors]}), sets, pool, [gradients], settings)
+        store = Activations({name: [cut.vectors, random_cut.vectors] if random_cut else [cut.vectors]})
+        findings, cavs = weigh_concepts(store, pushes, contrasts, settings)
     ranked, parents = [int(each.concept) for each in findings], _parents(cut, labels, kept)
     names = {number: f"concept {rank}" for rank, number in enumerate(ranked, 1)}
     concepts = []
@@ -169,6 +183,22 @@ def ace(
     return ACEResult(
         concepts, torch.stack([cavs[str(number), name] for number in ranked]), target, cutter, cut, centres, seed
     )
+
+
+def _contrast(members: list[int], cut: Cut, random_cut: Cut | None) -> Contrast:
+    """Against the random examples' units, which follow the class's, or else against the class's other units.
+
+    The units of one example stand or fall together, so the test counts examples.
+    """
+    examples = cut.units[:, 0].tolist()
+    if random_cut is None:
+        others = sorted(set(range(len(examples))) - set(members))
+    else:
+        others = list(range(len(examples), len(examples) + len(random_cut.units)))
+        examples += random_cut.units[:, 0].tolist()
+    require_examples(len(others), "Beside a concept, the pool of other units")
+    inside, outside = (Sample(rows, [examples[row] for row in rows]) for rows in (members, others))
+    return Contrast(inside, outside, (shuffled(members), shuffled(others)))
 
 
 def _clustered(vectors: Tensor, clusters: int | Callable[[Tensor], Any], seed: int) -> Tensor:

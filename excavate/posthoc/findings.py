@@ -11,9 +11,12 @@ from torch.nn import functional
 
 from excavate_cem.capture import Capture
 from excavate_cem.feeding import Call
+from excavate_cem.running import borrowed, full_precision
 
 from ..errors import InputError, as_input_error
 from ..seeding import seeded
+
+SHOWN_COLUMNS = ["concept", "layer", "target", "score", "effect", "logit_shift", "p_corrected", "significant"]
 
 
 @dataclass(frozen=True)
@@ -27,13 +30,14 @@ class Finding:
     cav_accuracy: float  # on held-out examples; 0.5 is chance
     p_corrected: float
     effect: float  # the first-order change in the logit from a random example to one of the concept, in random SDs
-    effect_low: float  # its 95 % interval
+    effect_low: float  # its interval, which excludes 0 just where the finding is significant
     effect_high: float
     score_sd: float  # over the runs
     magnitude: float  # the mean derivative along the unit CAV
     runs: int
     examples: int
     inputs: int
+    logit_shift: float  # the real change in the logit, in its own random SDs: a check on the effect
 
 
 @dataclass(frozen=True, repr=False)
@@ -45,9 +49,10 @@ class TCAVResult:
     test: str
     alpha: float
     relative: bool
+    has_one_output: bool
 
     def __repr__(self) -> str:
-        return str(self.to_frame().iloc[:, :9])
+        return str(self.to_frame()[SHOWN_COLUMNS])
 
     def to_frame(self) -> Any:
         """One row for each concept, layer and target. For each target and layer, the largest effect is first."""
@@ -61,12 +66,13 @@ class TCAVResult:
             raise InputError(f"There is no CAV of {concept!r} at {layer!r}. There are {list(self.cavs)[:12]}.")
         return layer, self.cavs[concept, layer]
 
+    @full_precision()
     def similarities(self, examples: Any, layer: str | None = None) -> Tensor:
         """``[N, concepts]``: the cosines between activations and CAVs, by default at the last layer."""
         capture, layer = self.capture, self._cav(next(iter(self.concepts)), layer)[0]
         cavs = torch.stack([self.cavs[name, layer] for name in self.concepts], 1)
         with as_input_error():
-            vectors = (capture.vectors(capture.tensors(call)[0], call)[layer] for call in capture.calls(examples))
+            vectors = (capture.vectors(capture.read(call)[0])[layer] for call in capture.calls(examples))
             return torch.cat([cavs[:0], *(functional.normalize(each, dim=1) @ cavs for each in vectors)]).cpu()
 
     def sort(self, examples: Any, concept: str, layer: str | None = None) -> Tensor:
@@ -75,6 +81,7 @@ class TCAVResult:
         column = list(self.concepts).index(concept)
         return self.similarities(examples, layer)[:, column].argsort(descending=True, stable=True)
 
+    @full_precision()
     def dream(
         self, concept: str, layer: str | None = None, *, start: Tensor | None = None, steps: int = 60, seed: int = 0
     ) -> Tensor:
@@ -89,14 +96,14 @@ class TCAVResult:
             raise InputError("Only a model with one floating-point input can dream. Pass one such input as start=.")
         like = sample.placed(capture.model).tensors[0]
         (low, high), is_image = like.aminmax(), like.ndim == 4 and min(like.shape[2:]) >= 16
-        with seeded(seed, like.device), torch.inference_mode(False), torch.enable_grad():
+        with seeded(seed, like.device), torch.inference_mode(False), torch.enable_grad(), borrowed(capture.model):
             x = like.mean() + like.std() / 10 * torch.randn_like(like[:1]) if start is None else like.clone()
             for _ in range(steps):
                 x.requires_grad_()
                 # Shifting and blurring favour patterns over the noise that fools a network.
                 shifted = x.roll(torch.randint(-2, 3, (2,)).tolist(), (2, 3)) if is_image else x.clone()
                 call = Call((shifted,)) if sample.args else Call((), dict.fromkeys(sample.kwargs, shifted))
-                (slope,) = torch.autograd.grad(capture.vectors(capture.traced(call)[0], call)[layer][0] @ cav, x)
+                (slope,) = torch.autograd.grad(capture.vectors(capture.read_with_graph(call))[layer][0] @ cav, x)
                 if is_image:
                     slope = functional.avg_pool2d(slope.mean(1, keepdim=True) + slope / 3, 3, 1, 1)
                 x = (x + (high - low) / 90 * slope / slope.abs().mean().clamp(min=1e-30)).detach().clamp(low, high)

@@ -10,12 +10,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from excavate_cem import Batches, Schedule, train
-from excavate_cem.capture import borrowed, logits_of
+from excavate_cem.dataflow import Dataflow
+from excavate_cem.outputs import as_columns, find_logits
+from excavate_cem.running import borrowed, callers_precision, full_precision, unwrapped
 
 from ..data.identity import row_keys
 from ..data.inputs import read_features, read_numbers
 from ..data.splits import divide
-from ..errors import InputError
+from ..errors import InputError, as_input_error
 from ..seeding import draw_seed
 
 KINDS = ("projection", "variance", "refit")
@@ -54,35 +56,51 @@ class Split:
         return float(y.mean(0).maximum(1 - y.mean(0)).mean() if y.ndim == 2 else y.bincount().max() / len(y))
 
 
+def _read_head(head: Any, sample: Tensor) -> tuple[Callable[[Any], Tensor], int | None]:
+    """How to take the logits from the head's output, and the axis of its input that its weights read."""
+    flow = Dataflow([sample])
+    origin = flow.origin(sample)
+    assert origin is not None
+    with flow, callers_precision():
+        output = head(sample)
+    with as_input_error():
+        return find_logits(output, flow), origin.feature_axis or None
+
+
+def _feature_axis(shape: torch.Size, traced: int | None, width: int | None) -> int:
+    """By what the head reads, then by the vectors' width, then by the documented layouts."""
+    axes = [each for each in (traced, *((1, -1) if len(shape) > 3 else (-1, 1))) if each is not None]
+    fitting = [axis for axis in axes if width in (None, shape[axis])]
+    if not fitting:
+        raise InputError(f"The vectors have {width} features, but features has shape {list(shape)}.")
+    return fitting[0]
+
+
 @contextmanager
 def split_model(features: Any, head: Any, y: Any, width: int | None = None) -> Iterator[Split]:
-    """``width`` is that of the concept vectors: a map's channels, a sequence's last axis, or all of a row."""
+    """``width`` is that of the concept vectors: that of the feature axis, or of all of a row."""
     x = read_features(features, "features").detach()
     with ExitStack() as stack:
+        stack.enter_context(full_precision())
         like = x
         if isinstance(head, nn.Module):
+            head = unwrapped(head)
             stack.enter_context(borrowed(head))
             like = next(head.parameters(), x)
-        x, shape = x.to(like.device), x.shape[1:]
-        channels_first = x.ndim > 3 or (x.ndim == 3 and width not in (None, shape[-1]))
-        flat = width == shape.numel()
-        rows = (
-            x.reshape(len(x), 1, -1)
-            if flat
-            else x.flatten(2).mT
-            if channels_first
-            else x.reshape(len(x), -1, shape[-1])
-        )
-        if width not in (None, rows.shape[2]):
-            raise InputError(f"The vectors have {width} features, but features has shape {list(x.shape)}.")
-
-        def run(batch: Tensor) -> Tensor:
-            return logits_of(
-                head((batch.mT if channels_first and not flat else batch).reshape(-1, *shape).to(like.dtype))
-            ).float()
-
+        x = x.to(like.device)
         try:
             with torch.no_grad():
+                pick_logits, traced = _read_head(head, x[:2].to(like.dtype, copy=True))
+                is_flat = width == x[0].numel()
+                axis = -1 if is_flat else _feature_axis(x.shape, traced, width)
+                moved = x.movedim(axis, -1)
+
+                def run(batch: Tensor) -> Tensor:
+                    batch = batch.reshape(-1, *moved.shape[1:]).movedim(-1, axis).to(like.dtype).contiguous()
+                    with callers_precision():
+                        return as_columns(pick_logits(head(batch)), len(batch)).float()
+
+                rows = moved.reshape(len(x), 1, -1) if is_flat else moved.reshape(len(x), -1, moved.shape[-1])
                 logits = torch.cat([run(part) for part in rows.split(1024)])
         except (RuntimeError, TypeError) as error:
             raise InputError(f"The head cannot take features of shape {list(x.shape)}: {error}") from error
@@ -102,6 +120,11 @@ def _labels(y: Any, logits: Tensor) -> Tensor:
             f"y must hold a class from 0 to {max(K - 1, 1)} for each of the {N} rows, or be [{N}, {K}] of 1 and 0."
         )
     return labels[:, 0].long()
+
+
+def _gives_columns(head: nn.Module, sample: Tensor) -> bool:
+    output = head(sample)
+    return isinstance(output, Tensor) and output.ndim == 2
 
 
 def coefficients(vectors: Tensor, coalitions: Tensor) -> Tensor:
@@ -154,7 +177,7 @@ class Game:
         if head is None or x.dtype != next(getattr(head, "parameters", lambda: iter(()))(), x).dtype:
             return
         with torch.no_grad():
-            if type(first) is not nn.Linear:
+            if type(first) is not nn.Linear or not _gives_columns(head, x[:2, 0]):
                 first, rest, sample = self.split.head, nn.Identity(), x[:256]
                 mixed = torch.cat([sample @ self.vectors.T @ self.vectors, -sample])[:, 0].split(len(sample))
                 a, b, both, zero = (first(each[:, None]) for each in (*mixed, mixed[0] + mixed[1], 0 * mixed[0]))
@@ -163,7 +186,7 @@ class Game:
             reach = x.norm(dim=2).mean()  # at the features' own scale, so that the bias does not swamp it
             self.origin = first(torch.zeros_like(x[:1])).flatten()
             self.directions = (first(reach * self.vectors[:, None]).flatten(1) - self.origin) / reach
-            self.whole, self.head = first(x).view(len(x), 1, -1), lambda batch: logits_of(rest(batch[:, 0]))
+            self.whole, self.head = first(x).view(len(x), 1, -1), lambda batch: rest(batch[:, 0])
 
     def _refit(self) -> None:
         """Learn the map from concept scores back to features, on two thirds of the rows and any coalition."""

@@ -10,6 +10,9 @@ from excavate_cem.capture import Capture
 from excavate_cem.feeding import Call
 
 from ..errors import InputError
+from .pushes import Pushes
+
+_MOST_COARSE_COLUMNS, _FEW_VALUES = 256, 10
 
 
 def example_keys(call: Call) -> list[bytes]:
@@ -41,16 +44,15 @@ class Activations:
             taken[own] = parts[home][wanted[own] - starts[home]]
         return taken
 
-    def project(self, layer: str, direction: Tensor) -> Tensor:
-        """Every row's inner product with ``direction``, on the CPU."""
-        return torch.cat([part @ direction for part in self.parts[layer]]).cpu()
-
 
 class Store(Activations):
-    def __init__(self, capture: Capture) -> None:
+    """With ``pushes``, every new example is also added to those."""
+
+    def __init__(self, capture: Capture, pushes: Pushes | None = None) -> None:
         super().__init__({name: [] for name in capture.names})
-        self.capture = capture
+        self.capture, self.pushes = capture, pushes
         self.rows: dict[bytes, int] = {}
+        self._small_inputs: list[Tensor] = []
 
     def add(self, examples: Any, name: str) -> list[bytes]:
         """The examples' keys, in order, once their activations are kept."""
@@ -60,8 +62,7 @@ class Store(Activations):
                 own = example_keys(call)
                 new = {key: position for position, key in enumerate(own) if key not in self.rows}
                 if new:
-                    call = call if len(new) == len(call) else call.take(list(new.values()))
-                    self._keep(list(new), self.capture.vectors(self.capture.tensors(call)[0], call))
+                    self._keep(list(new), call if len(new) == len(call) else call.take(list(new.values())))
                 keys += own
         except InputError:
             raise
@@ -69,10 +70,26 @@ class Store(Activations):
             raise InputError(f"{name}: {error}") from error
         return keys
 
-    def _keep(self, keys: list[bytes], vectors: dict[str, Tensor]) -> None:
-        for layer, parts in self.parts.items():
-            parts.append(vectors[layer])
+    def _keep(self, keys: list[bytes], call: Call) -> None:
+        readings, logits = self.capture.read(call, whole=self.pushes is not None)
+        for layer, vectors in self.capture.vectors(readings).items():
+            self.parts[layer].append(vectors)
+        if self.pushes is not None and logits is not None:
+            self.pushes.add(readings, logits)
+            if sum(each[0].numel() for each in call.tensors) <= _MOST_COARSE_COLUMNS:
+                self._small_inputs.append(
+                    torch.cat([each.cpu().double().reshape(len(call), -1) for each in call.tensors], 1)
+                )
         self.rows |= {key: len(self.rows) + place for place, key in enumerate(keys)}
 
-    def distinct(self, keys: list[bytes]) -> list[int]:
-        return [self.rows[key] for key in dict.fromkeys(keys)]
+    def rows_of(self, keys: list[bytes]) -> list[int]:
+        return [self.rows[key] for key in keys]
+
+    @property
+    def is_coarse(self) -> bool:
+        """Whether the examples are short rows in which no column tells most of them apart, as with yes/no answers."""
+        batches = self._small_inputs
+        if sum(map(len, batches)) < max(len(self.rows), 1) or len({each.shape[1] for each in batches}) > 1:
+            return False
+        steps = torch.cat(batches).sort(0).values.diff(dim=0)
+        return int((steps != 0).sum(0).max()) + 1 <= max(len(self.rows) / 2, _FEW_VALUES)

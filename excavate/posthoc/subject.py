@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from excavate_cem.checkpoints import read_state
+from excavate_cem.heads import last_linear
 from excavate_cem.pretrained import load_processor, load_transformer
 
 from ..data.names import close_matches, fold
@@ -26,7 +27,7 @@ class Subject:
     net: nn.Module
     prepare: Callable[[list[Any]], Any]  # from paths or texts to a batch
     class_names: dict[int, str]
-    stages: list[str]  # the layers worth reading, from first to last
+    stages: list[str]  # those that the model itself names, from first to last
 
 
 def class_called(name: str, class_names: Mapping[int, str]) -> int:
@@ -67,36 +68,79 @@ def _timm(name: str, state: dict[str, Tensor] | None) -> Subject:
     describe = subset and timm.data.ImageNetInfo(subset).index_to_description
     names = {number: describe(number) for number in range(net.num_classes)} if describe else {}
     stages = [stage["module"] for stage in getattr(net, "feature_info", [])]
+    stages = stages if set(stages) <= set(dict(net.named_modules())) else []
     prepare = partial(_images, timm.data.resolve_model_data_config(net))
-    return Subject(net.to(memory_format=torch.channels_last), prepare, names, stages or _stages(net))
+    return Subject(net.to(memory_format=torch.channels_last), prepare, names, stages)
 
 
-def _text_classifier(name: str) -> Subject:
+def _pictures(paths: list[Any], name: str) -> list[Any]:
+    from ..data.images import read_image
+
+    if not isinstance(paths[0], Path):
+        raise InputError(f"{name} takes images, but was given texts.")
+    return [read_image(path, None) for path in paths]
+
+
+def _torchvision(name: str, state: dict[str, Tensor] | None) -> Subject:
+    """``resnet50``, or with the name of its weights, ``resnet50.IMAGENET1K_V1``."""
+    from torchvision import models
+
+    architecture, _, version = name.partition(".")
+    known = models.list_models(models)
+    if architecture not in known:
+        raise InputError(f"torchvision has no classifier {architecture!r}. {close_matches(architecture, known)}")
+    versions = models.get_model_weights(architecture).__members__
+    weights = versions.get(version.upper() or "DEFAULT")
+    if weights is None:
+        raise InputError(f"{architecture} has no weights {version!r}. It has {', '.join(versions)}.")
+    names = weights.meta["categories"]
+    with loading(f"torchvision/{name}"):
+        net = models.get_model(architecture, weights=None if state else weights)
+        head = state and state.get(f"{last_linear(net)}.weight") if nn.Linear in map(type, net.modules()) else None
+        if isinstance(head, Tensor) and len(head) != len(names):
+            net = models.get_model(architecture, num_classes=len(head))
+    transform = weights.transforms()
+
+    def prepare(paths: list[Any]) -> Tensor:
+        return torch.stack([transform(picture) for picture in _pictures(paths, name)])
+
+    return Subject(net, prepare, {} if state else dict(enumerate(names)), [])
+
+
+def _hugging_face(name: str) -> Subject:
+    """A classifier of images or of texts, by what its configuration says."""
     with loading(name):
-        tokeniser = load_processor(name)
+        from transformers import MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
+
+        takes_images = type(load_processor(name, "AutoConfig")) in MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
+        task = "Image" if takes_images else "Sequence"
+        processor = load_processor(name, "AutoImageProcessor" if takes_images else "AutoTokenizer")
         net, report = load_transformer(
-            name, "AutoModelForSequenceClassification", dtype=torch.float32, output_loading_info=True
+            name, f"AutoModelFor{task}Classification", dtype=torch.float32, output_loading_info=True
         )
     if report["missing_keys"]:
-        raise InputError(f"{name} has no trained classifier head. Name a model for sequence classification.")
+        raise InputError(f"{name} has no trained classifier head. Name a model for {task.lower()} classification.")
 
-    def prepare(texts: list[Any]) -> Any:
+    def prepare_images(paths: list[Any]) -> Any:
+        return processor(_pictures(paths, name), return_tensors="pt")["pixel_values"]
+
+    def prepare_texts(texts: list[Any]) -> Any:
         if not isinstance(texts[0], str):
             raise InputError(f"{name} takes texts, but was given {texts[0]}.")
-        most = min(512, tokeniser.model_max_length)
+        most = min(512, processor.model_max_length)
         heads = [text[: 100 * most] for text in texts]
-        return dict(tokeniser(heads, padding=True, truncation=True, max_length=most, return_tensors="pt"))
+        return dict(processor(heads, padding=True, truncation=True, max_length=most, return_tensors="pt"))
 
-    stack, blocks = max(
-        ((name, module) for name, module in net.named_modules() if isinstance(module, nn.ModuleList)),
-        key=lambda pair: len(pair[1]),
-    )
-    return Subject(net, prepare, dict(net.config.id2label), [f"{stack}.{i}" for i in range(len(blocks))])
+    if not takes_images and processor.pad_token is None:  # as with GPT-2
+        processor.pad_token = processor.eos_token
+    if not takes_images and getattr(net.config, "pad_token_id", None) is None:
+        net.config.pad_token_id = processor.pad_token_id
+    return Subject(net, prepare_images if takes_images else prepare_texts, _class_names(net.config.id2label), [])
 
 
-def _stages(net: nn.Module) -> list[str]:
-    children = [name for name, child in net.named_children() if not isinstance(child, nn.ModuleList | nn.ModuleDict)]
-    return children[:-1] or children
+def _class_names(names: Mapping[int, str]) -> dict[int, str]:
+    """A single name is that of a single output, which is class 1."""
+    return {1: names[0]} if list(names) == [0] else dict(names)
 
 
 def _own(spec: str) -> Subject:
@@ -116,7 +160,7 @@ def _own(spec: str) -> Subject:
     net, prepare = made if isinstance(made, tuple) else (made, partial(_plain_images, made))
     if not isinstance(net, nn.Module):
         raise InputError(f"{spec} must give an nn.Module, or (module, prepare), but gives {type(net).__name__}.")
-    return Subject(net, prepare, dict(enumerate(map(str, getattr(net, "class_names", ())))), _stages(net))
+    return Subject(net, prepare, _class_names(dict(enumerate(map(str, getattr(net, "class_names", ()))))), [])
 
 
 def _plain_images(net: nn.Module, paths: list[Any]) -> Tensor:
@@ -136,12 +180,15 @@ def _plain_images(net: nn.Module, paths: list[Any]) -> Tensor:
 
 
 def load_subject(name: str, weights: Path | None = None, device: str = "auto") -> Subject:
-    """A timm model, a Hugging Face text classifier, or ``file.py:function``. ``weights`` is a state dict for it."""
+    """A timm or Hugging Face classifier, ``torchvision/NAME`` or ``file.py:function``. ``weights`` is a state dict."""
     place = choose_device(device)
     with as_input_error():
         state = None if weights is None else read_state(weights)
+    name = name.replace("torchvision:", "torchvision/")
     if ":" in name and not name.startswith(("hf-hub:", "hf_hub:", "local-dir:")) and not Path(name).exists():
         subject = _own(name)
+    elif name.startswith("torchvision/") and not Path(name).is_dir():
+        subject = _torchvision(name.removeprefix("torchvision/"), state)
     else:
         import timm
 
@@ -149,10 +196,10 @@ def load_subject(name: str, weights: Path | None = None, device: str = "auto") -
         if ":" in name or timm.is_model(name):
             subject = _timm(name, state)
         elif "/" in name or Path(name).is_dir():
-            subject = _text_classifier(name)
+            subject = _hugging_face(name)
         else:
             raise InputError(
-                f"{name!r} is no timm model, Hugging Face owner/name or file.py:function. "
+                f"{name!r} is no timm model, Hugging Face owner/name, torchvision/NAME or file.py:function. "
                 + close_matches(name, timm.list_pretrained())
             )
     if state is not None:

@@ -6,11 +6,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from excavate_cem.layers import find_layers
-
 from ..data.examples import ExampleReader, read_text, with_hierarchy
-from ..errors import InputError, as_input_error
+from ..errors import InputError
 from ..posthoc.expectations import Audit, audit
+from ..posthoc.samples import Population
+from ..posthoc.stages import default_layers
 from ..posthoc.subject import Subject, class_called, load_subject
 from ..report.posthoc import exhibit, exhibits, render_tcav
 from .progress import Progress
@@ -32,6 +32,8 @@ def inputs_by_class(reader: ExampleReader, subject: Subject, path: Path, targets
         named = {}
     if wanted and not named.keys() >= set(wanted):
         return dict.fromkeys(wanted, reader.read(path))
+    if not named and list(subject.class_names) == [1]:  # one output, as a regressor has
+        return {1: reader.read(path)}
     if not named:
         raise InputError(f"Say which class {path} shows with --target, or give it one subfolder for each class.")
     return {number: reader.read(named[number]) for number in wanted or named}
@@ -81,16 +83,18 @@ def run_scan(
     if concepts.is_file() != bool(concept_columns):
         raise InputError(f"--concepts takes a folder of sets, or a table with --concept-columns; got {concepts}.")
     with results_folder(out, command, ["tcav.csv"], [concepts, random, inputs], overwrite=overwrite) as folder:
-        library, pool = (
-            reader.labelled_library(concepts, concept_columns) if concept_columns else (reader.library(concepts), None)
-        )
-        library = with_hierarchy(library, hierarchy) if hierarchy else library
+        pool: Any = None
+        if concept_columns:
+            library, rows = reader.labelled_library(concepts, concept_columns, hierarchy)
+            pool = Population(rows)
+        else:
+            library = reader.library(concepts)
+            library = with_hierarchy(library, hierarchy) if hierarchy else library
         pool, lines = reader.read(random) if random else pool, read_text(expect) if expect else ()
         subject = load_subject(model, weights, device or "auto")
-        with as_input_error():
-            names = [layer.name for layer in find_layers(subject.net, layers or subject.stages[-3:])]
         by_class = inputs_by_class(reader, subject, inputs, target)
         reader.refuse_unused_options()
+        names = layers or default_layers(subject, next(iter(by_class.values()))[:2], options["logits"])
         with Progress(True).stage(f"Testing {len(library)} concepts"):
             result = audit(
                 *(subject.net, names, library, pool, by_class),
@@ -106,7 +110,10 @@ def run_scan(
             "device": str(next(iter(result.scan.cavs.values())).device),
             "seconds": round(time.perf_counter() - start, 3),
             "outcome": result.outcome if result.verdicts else None,
-            "expectations": [{"text": each.expectation.text, "outcome": each.outcome} for each in result.verdicts],
+            "expectations": [
+                {"text": each.expectation.text, "outcome": each.outcome, "doubt": each.doubt}
+                for each in result.verdicts
+            ],
             "findings": [asdict(each) for each in result.scan.findings],
         }
         write_results(

@@ -1,6 +1,7 @@
 """ACE and completeness of a named model on examples from disk, from start to finish."""
 
 import time
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -24,8 +25,9 @@ from ..posthoc.directions import METHODS, discover_concepts, nearest_examples
 from ..posthoc.extracted import ACEResult
 from ..posthoc.extraction import ace
 from ..posthoc.game import KINDS, split_model
-from ..posthoc.sensitivity import class_logits
+from ..posthoc.gradients import class_logits
 from ..posthoc.shares import completeness, concept_shap
+from ..posthoc.stages import default_layers
 from ..posthoc.subject import Subject, class_called, load_subject
 from ..report import charts
 from ..report.posthoc import exhibits
@@ -102,8 +104,11 @@ def run_ace(
             progress.console.print(f"Using {_MOST_EXAMPLES} of the {len(examples):,} examples.")
             examples = _taken(examples, np.linspace(0, len(examples) - 1, _MOST_EXAMPLES).astype(int).tolist())
         with progress.stage(f"Finding concepts in {len(examples)} examples"):
+            if layer is None:
+                is_fast = options["mode"] == "fast"
+                (layer,) = default_layers(subject, examples[:2], options["logits"], most=1, by_place=is_fast)
             result = ace(
-                *(subject.net, layer or subject.stages[-1], examples, pool, number),
+                *(subject.net, layer, examples, pool, number),
                 groups=reader.groups(groups) if groups else None,
                 column_names=reader.features,
                 prepare=subject.prepare,
@@ -129,16 +134,41 @@ def run_ace(
     return folder, result
 
 
-def _cut_model(subject: Subject, layer: str | None, sample: Any, classes: list[int]) -> tuple[Capture, nn.Module]:
+class _Head(nn.Module):
+    """What follows a layer, for features in the layouts of ``_features``."""
+
+    def __init__(self, rest: nn.Module, axis: int, pick_logits: Callable[[Any, int], Tensor]) -> None:
+        super().__init__()
+        self.rest, self.axis, self.pick_logits = rest, axis, pick_logits
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.pick_logits(self.rest(features.movedim(1 if features.ndim > 3 else -1, self.axis)), len(features))
+
+
+def _features(capture: Capture, examples: Any) -> Tensor:
+    """In the layouts that ``completeness`` documents: rows, ``[N, T, D]`` or ``[N, D, H, W]``."""
+    batches = [capture.read(call)[0][capture.names[0]].features_last()[0] for call in capture.calls(examples)]
+    features = torch.cat(batches)
+    return features.movedim(-1, 1) if features.ndim > 3 else features
+
+
+def _cut_model(
+    subject: Subject, layer: str | None, sample: Any, classes: list[int], **reading: Any
+) -> tuple[Capture, nn.Module]:
     """What reads the features, and the head. They are checked on one batch before all examples are run."""
-    capture = Capture(subject.net, layer or last_linear(subject.net), at_input=not layer, prepare=subject.prepare)
-    head = head_after(subject.net, capture.layers[0]) if layer else capture.layers[0].module
-    tensors, logits = capture.tensors(next(capture.calls(sample)), whole=True)
+    capture = Capture(
+        subject.net, layer or last_linear(subject.net), at_input=not layer, prepare=subject.prepare, **reading
+    )
+    (name,) = capture.names
+    readings, logits = capture.read(next(capture.calls(sample)), whole=True)
     assert logits is not None
-    class_logits(classes if logits.shape[1] > 1 else [number // 2 for number in classes])(logits)
-    with split_model(tensors[capture.names[0]], head, None) as split:
+    class_logits(classes, logits)
+    head = head_after(capture.model, capture.layers[0]) if layer else capture.layers[0].module
+    if layer:
+        head = _Head(head, readings[name].parts[0].feature_axis or -1, capture.logits_of)
+    with split_model(_features(capture, sample), head, None) as split:
         if split.logits.shape != logits.shape or not torch.allclose(split.logits, logits.float(), 1e-2, 1e-2):
-            raise InputError(f"The logits do not follow from {capture.names[0]!r} alone. Choose another with --layer.")
+            raise InputError(f"The logits do not follow from {name!r} alone. Choose another with --layer.")
     return capture, head
 
 
@@ -161,6 +191,8 @@ def run_completeness(
     vectors: Path | None,
     concepts: int | None,
     method: str | None,
+    pool: str,
+    logits: int | str | None,
     seed: int,
     out: Path | None,
     overwrite: bool,
@@ -175,17 +207,13 @@ def run_completeness(
         subject, given = load_subject(model, weights, device or "auto"), _read_vectors(vectors) if vectors else None
         examples, y = labelled_examples(reader, subject, inputs, label)
         reader.refuse_unused_options()
-        capture, head = _cut_model(subject, layer, examples[:2], [] if y is None else np.unique(y).tolist())
-
-        def features_of(some: Any) -> Tensor:
-            parts = [capture.tensors(call)[0][capture.names[0]] for call in capture.calls(some)]
-            return torch.cat(parts).float()
-
+        classes = [] if y is None else np.unique(y).tolist()
+        capture, head = _cut_model(subject, layer, examples[:2], classes, pool=pool, logits=logits)
         if given is not None:
-            with split_model(features_of(examples[:2]), head, None, given.shape[1]):
+            with split_model(_features(capture, examples[:2]), head, None, given.shape[1]):
                 pass
         with progress.stage("Computing features"):
-            features = features_of(examples)
+            features = _features(capture, examples)
         fit, held = _parted(examples, seed)
         held = held if held and given is None else list(range(len(features)))
         found = {}

@@ -1,13 +1,14 @@
 """A CEM that is already trained, in place of the first training."""
 
 import copy
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from excavate_cem import CEM, ImageEncoder, build_backbone, import_cem, latent_size, run_cem
+from excavate_cem import CEM, ImageEncoder, Preprocessing, build_backbone, import_cem, latent_size, run_cem
 from excavate_kernels import agreement_matrix
 
 from ..data.splits import Seen
@@ -29,6 +30,24 @@ class Initial:
     seen: Seen | None = None
     imported: bool = True  # it was trained elsewhere, on rows that we do not know
     activation_unknown: bool = False
+
+
+def import_described(initial: Path, activation: str | None = None, preprocessing: str | None = None) -> CEM:
+    """A checkpoint with what the options of the same names say of it."""
+    with as_input_error():
+        photos = None if preprocessing is None else _preprocessing(preprocessing)
+        return import_cem(initial, activation=activation or "leakyrelu", preprocessing=photos)
+
+
+def _preprocessing(text: str) -> Preprocessing:
+    """From ``size,mean,std``, with one mean and std or three of each, and ``,crop`` to cut out the middle."""
+    size, *numbers = text.removesuffix(",crop").split(",")
+    half = len(numbers) // 2
+    with suppress(ValueError):
+        values = list(map(float, numbers))
+        if len(values) in (2, 6):
+            return Preprocessing(int(size), values[:half], values[half:], crop=text.endswith(",crop"))
+    raise InputError(f"--preprocessing takes a size, a mean and a std, as in 64,0.5,0.5; got {text!r}.")
 
 
 def open_initial(initial: CEM | str | Path, device: torch.device) -> Initial:

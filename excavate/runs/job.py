@@ -5,15 +5,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from excavate_cem import import_cem
 from excavate_kernels.shards import Shards
 
 from ..data.task import Task
 from ..data.tasks import data_folder, definition, load_task
-from ..errors import InputError, as_input_error, note
+from ..errors import InputError, note
 from .excavator import Excavator, schedule_of
 from .files import write_whole
 from .folder import DESCRIPTION, FILES, SETTINGS, damaged, read_checked, read_description, read_json
+from .initial import import_described
 from .options import MODEL, TABLE, as_toml, combined, read_options
 from .outputs import check_destination, check_out, clear_stages, file_of, locked, open_stages, stages_of, working_in
 from .processes import from_leader, joined
@@ -52,11 +52,10 @@ def _model(options: dict[str, Any], shards: Shards) -> Any:
         if shards.size > 1:
             raise InputError("educe runs in one process. Start it without torchrun.")
         return _educer(options, arguments)
-    if "activation" in options:
+    if described := sorted(options.keys() & {"activation", "preprocessing"}):
         if not Path(options.get("initial", "")).is_file():
-            raise InputError("--activation describes the checkpoint file of --initial. Pass that too.")
-        with as_input_error():
-            arguments["initial"] = import_cem(options["initial"], activation=options["activation"])
+            raise InputError(f"--{described[0]} describes the checkpoint file of --initial. Pass that too.")
+        arguments["initial"] = import_described(**{name: options[name] for name in ("initial", *described)})
     published: dict[str, Any] = {}
     if "table" not in options:
         schedule = schedule_of(options.get("method", "split"), options.get("schedule"))
@@ -70,7 +69,9 @@ def _educer(options: dict[str, Any], arguments: dict[str, Any]) -> Any:
     from .educer import Educer
 
     given = {name for name, value in options.items() if value != "auto"}
-    strays = given & ({*MODEL, "concepts", "activation"} - {"method", "max_concepts", "seed", "device", "backbone"})
+    strays = given & (
+        {*MODEL, "concepts", "activation", "preprocessing"} - {"method", "max_concepts", "seed", "device", "backbone"}
+    )
     if strays or not {"table", "text_column"} <= given:
         raise InputError(f"educe takes no --{min(strays)}." if strays else "educe needs --table and --text-column.")
     shared = {name: arguments[name] for name in ("seed", "device", "backbone") if name in arguments}

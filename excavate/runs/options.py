@@ -17,7 +17,9 @@ TABLE |= {"categories": list, "numbers": list}
 TABLE |= dict.fromkeys(
     ("image_column", "text_column", "split_column", "group_column", "sheet", "encoding", "decimal"), str
 )
-KINDS: dict[str, type] = MODEL | TABLE | {"task": str, "data": Path, "out": Path, "activation": str, "settings": dict}
+KINDS: dict[str, type] = (
+    MODEL | TABLE | {"task": str, "data": Path, "out": Path, "activation": str, "preprocessing": str, "settings": dict}
+)
 
 
 def combined(*layers: dict[str, Any]) -> dict[str, Any]:
