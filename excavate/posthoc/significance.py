@@ -11,6 +11,7 @@ from torch.nn import functional
 TESTS = ("permutation", "t-test")
 _FIRST_DRAWS, _MOST_DRAWS, _ENOUGH_AS_LARGE = 1000, 20_000, 10
 _KNOTS = 120
+_TIE = 1e-7  # statistics this close are equal but for rounding
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,8 @@ class Estimate:
 
 def _moments(sums: Tensor, counts: Tensor) -> Tensor:
     """``[U, 5, M]``: what adds up over units to give a mean and its variance."""
-    counts = counts[:, None].expand_as(sums)
+    # Neither depends on the scale of the counts. At a mean of 1, units of both sides can be exchanged.
+    sums, counts = sums / counts.mean(), (counts / counts.mean())[:, None].expand_as(sums)
     return torch.stack([sums, counts, sums.square(), sums * counts, counts.square()], 1)
 
 
@@ -152,13 +154,14 @@ def _nulls(drawn: np.ndarray, n: int, N: int) -> list[Null]:
     log_floor = max(math.lgamma(n + 1) + math.lgamma(N - n + 1) - math.lgamma(N + 1), math.log(1e-30))
     nulls = []
     for column in np.ascontiguousarray(drawn.T):
-        # Rounding must not part a tie, such as that of the concept's own split when it is drawn again.
         sizes = np.unique(column[ranks])
         sizes = sizes[sizes > 0]
-        tails = (draws + 1 - np.searchsorted(column, sizes * (1 - 1e-7))) / (draws + 1)
-        falls = np.diff(tails, prepend=1.0) < 0
-        sizes = np.r_[0, sizes[falls] * (1 + 1e-7)]
-        log_tails = np.r_[0, np.log(tails[falls])]
+        # Where few splits differ, many draws tie for the largest, and the tail drops just past them.
+        sizes = np.r_[sizes, sizes[-1:] * (1 + 10 * _TIE)]
+        as_large = (draws - np.searchsorted(column, sizes * (1 - _TIE))).clip(min=_ENOUGH_AS_LARGE)
+        log_tails = np.log((as_large + 1) / (draws + 1)).clip(min=log_floor)
+        falls = np.diff(log_tails, prepend=0) < 0
+        sizes, log_tails = np.r_[0, sizes[falls] * (1 + _TIE)], np.r_[0, log_tails[falls]]
         if len(sizes) > 1 and log_tails[-1] > log_floor:
             further = np.linspace(log_tails[-1], log_floor, 40)
             quantiles = -stdtrit(max(n - 1, 1), np.exp(further) / 2)

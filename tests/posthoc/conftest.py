@@ -25,6 +25,34 @@ def linear():
     return SimpleNamespace(net=net, high=high, concepts=concepts, random=torch.randn(400, 8), inputs=torch.randn(20, 8))
 
 
+def effect_by_hooks(net, layer, concept, pool, inputs, logit=lambda output: output[:, 0]):
+    """The documented effect, worked out with plain hooks and none of the product's code."""
+
+    def run(x):
+        seen = []
+
+        def keep(_, __, output):
+            tensor = output[0] if isinstance(output, tuple) else output
+            seen.append(tensor.detach().requires_grad_())
+            return (seen[0].clone(), *output[1:]) if isinstance(output, tuple) else seen[0].clone()
+
+        with net.get_submodule(layer).register_forward_hook(keep):
+            output = net(**x) if isinstance(x, dict) else net(*x) if isinstance(x, tuple) else net(x)
+        return seen[0], output
+
+    net.eval()
+    tensor, output = run(inputs)
+    values = logit(output)
+    gradient = torch.autograd.grad(values.sum(), tensor)[0].reshape(len(values), -1).mean(0).double()
+    own, others = (run(x)[0].detach().reshape(-1, len(gradient)).double() @ gradient for x in (concept, pool))
+    return float((own.mean() - others.mean()) / others.std())
+
+
+@pytest.fixture
+def by_hooks():
+    return effect_by_hooks
+
+
 RED_NET = """
 import torch
 from torch import nn
