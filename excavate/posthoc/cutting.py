@@ -13,7 +13,7 @@ from excavate_cem.capture import Capture
 from excavate_cem.feeding import Call
 
 from ..errors import InputError
-from .grids import as_grid
+from .grids import as_grid, cell_numbers
 from .pushes import Pushes
 from .units import NO_UNIT, Segments, Units, own_maps
 
@@ -24,6 +24,7 @@ class Cut:
     maps: list[Tensor]  # for each example, [levels, *shape]
     units: Tensor  # [U, 3]: each unit's example, level and label
     vectors: Tensor  # [U, D]
+    in_context: Tensor | None = None  # [U, D]: the layer's mean over the unit's place in the whole image
 
     def unit(self, number: int) -> tuple[Any, Tensor]:
         """Its example, and its mask there."""
@@ -57,6 +58,7 @@ class Cutter:
     kind: Units
     fast: bool
     segments: Callable[[Any], Any] | None
+    emphasis: Tensor | None = None  # [D]: each feature's weight in clustering, by how much the class reads it
 
     def calls(self, examples: Iterable[Any]) -> Iterator[Call]:
         remaining = iter(examples)
@@ -68,8 +70,14 @@ class Cutter:
         return not any(parameter.is_cuda for parameter in self.capture.model.parameters())
 
     def for_clustering(self, cut: Cut) -> Tensor:
-        """Positions differ mostly in strength, which would leave each strong one in a cluster of its own."""
-        return functional.normalize(cut.vectors, dim=1) if self.fast else cut.vectors
+        """Parts of images differ mostly in strength, which would scatter one concept over many clusters.
+
+        So they are compared by direction: as they look alone, and as they look where they are.
+        """
+        if self.emphasis is None:
+            return functional.normalize(cut.vectors, dim=1) if self.fast else cut.vectors
+        views = [cut.vectors] if cut.in_context is None else [cut.vectors, cut.in_context]
+        return torch.cat([functional.normalize(view * self.emphasis, dim=1) for view in views], 1)
 
     def logits(self, examples: Iterable[Any]) -> Tensor:
         return torch.cat([self.capture.logits(call).float().cpu() for call in self.calls(examples)])
@@ -84,10 +92,8 @@ class Cutter:
         """All units, or a sample of at ``most`` so many. They are also added to ``pushes``."""
         capture, (layer,) = self.capture, self.capture.names
         if self.fast:
-            size = examples[0].shape[1:]
-            grids = torch.cat([as_grid(capture.read(call)[0][layer], size) for call in self.calls(examples)])
-            numbers = torch.arange(grids[0, :, :, 0].numel()).view(1, 1, *grids.shape[1:3])
-            maps = [functional.interpolate(numbers.float(), size, mode="nearest-exact")[0].int()] * len(examples)
+            grids = self._grids(examples)
+            maps = [cell_numbers(grids.shape[1:3], examples[0].shape[1:])[None]] * len(examples)
         elif self.segments:
             maps = own_maps(self.segments, examples, self.kind.maps(examples[:1])[0])
         else:
@@ -108,4 +114,25 @@ class Cutter:
             batches.append(capture.vectors(readings)[layer])
             if pushes and logits is not None:
                 pushes.add(readings, logits)
-        return Cut(examples, maps, units, torch.cat(batches))
+        is_clustered = self.emphasis is not None and most is None
+        in_context = self._in_context(examples, maps, units) if is_clustered else None
+        return Cut(examples, maps, units, torch.cat(batches), in_context)
+
+    def _grids(self, images: Sequence[Tensor]) -> Tensor:
+        readings = (self.capture.read(call)[0][self.capture.names[0]] for call in self.calls(images))
+        return torch.cat([as_grid(reading, images[0].shape[1:]) for reading in readings])
+
+    def _in_context(self, images: Sequence[Tensor], maps: list[Tensor], units: Tensor) -> Tensor | None:
+        means = []
+        for number, (image, levels) in enumerate(zip(images, maps, strict=True)):
+            try:
+                (grid,) = self._grids([image])
+            except InputError:  # the layer has no places
+                return None
+            n_cells, own = grid.shape[:2].numel(), units[units[:, 0] == number]
+            pairs = (levels.long() + 1) * n_cells + cell_numbers(grid.shape[:2], image.shape[1:])
+            length = (int(levels.max()) + 2) * n_cells
+            overlaps = torch.stack([each.flatten().bincount(minlength=length).view(-1, n_cells) for each in pairs])
+            shares = functional.normalize(overlaps[own[:, 1], own[:, 2] + 1].to(grid), p=1, dim=1)
+            means.append(shares @ grid.flatten(0, 1))
+        return torch.cat(means)

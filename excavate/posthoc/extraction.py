@@ -33,6 +33,7 @@ MODES = ("segments", "fast", "whole")
 _RESOLUTIONS = (15, 50, 80)
 _PUBLISHED_IMAGES = 50
 _RANDOM_UNITS, _RANDOM_EXAMPLES = 200, 25
+_LEAST_EMPHASIS = 0.2
 _INSIDE = 0.3  # share of a concept's area that makes a coarser one its parent
 
 
@@ -148,7 +149,8 @@ def ace(
             kind = Segments(own + (others or []), () if mode == "whole" else resolutions)
         elif isinstance(own[0], Tensor):
             kind = ColumnGroups(torch.stack(others or own), groups, column_names)
-        cutter = Cutter(capture, kind, mode == "fast", segments)
+        emphasis = _emphasis(pushes.streams[0]) if few and not callable(clusters) else None
+        cutter = Cutter(capture, kind, mode == "fast", segments, emphasis)
         if cutter.fast:
             require_reading_order(capture, torch.stack(own[:4]))
         cut = cutter.cut(own, pushes=pushes)
@@ -183,6 +185,12 @@ def ace(
     return ACEResult(
         concepts, torch.stack([cavs[str(number), name] for number in ranked]), target, cutter, cut, centres, seed
     )
+
+
+def _emphasis(gradients: Gradients) -> Tensor:
+    """A weight for each feature: the square of the class's mean gradient, and a little for those that it ignores."""
+    squares = torch.cat([vectors for batch in gradients for vectors in batch.values()]).mean(0).square()
+    return squares / squares.mean().clamp(min=1e-30) + _LEAST_EMPHASIS
 
 
 def _contrast(members: list[int], cut: Cut, random_cut: Cut | None) -> Contrast:

@@ -1,9 +1,10 @@
-"""Where a layer's positions lie in the image, for ACE's fast mode."""
+"""Where a layer's positions lie in the image."""
 
 import math
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from excavate_cem.capture import Capture
 from excavate_cem.feeding import Call
@@ -38,6 +39,12 @@ def as_grid(reading: Reading, image_size: torch.Size) -> Tensor:
     if x.ndim != 4 or x.shape[1] > height or x.shape[2] > width:
         raise _refusal(reading, "those are no places in it")
     return x
+
+
+def cell_numbers(grid: torch.Size, image_size: torch.Size) -> Tensor:
+    """``[H, W]``: the position of the grid that each pixel lies in."""
+    numbers = torch.arange(grid.numel()).view(1, 1, *grid)
+    return functional.interpolate(numbers.float(), image_size, mode="nearest-exact")[0, 0].int()
 
 
 def require_reading_order(capture: Capture, images: Tensor) -> None:

@@ -10,6 +10,7 @@ from excavate_cem.outputs import LogitsSpec
 from excavate_cem.readings import Reading
 
 from ..errors import InputError, as_input_error
+from .grids import as_grid
 from .subject import Subject
 
 _DOMINANT = 0.6  # a child with this share of the model's modules is opened up
@@ -33,6 +34,8 @@ def _opened(module: nn.Module, prefix: str, whole: int) -> list[str]:
 
 def _in_running_order(capture: Capture, names: list[str], sample: Any) -> list[str]:
     """Those that run once in a pass."""
+    if not names:
+        return []
     order: list[str] = []
     hooks = [
         layer.module.register_forward_hook(lambda *_, name=layer.name: order.append(name))
@@ -44,6 +47,22 @@ def _in_running_order(capture: Capture, names: list[str], sample: Any) -> list[s
         for hook in hooks:
             hook.remove()
     return [name for name in order if order.count(name) == 1]
+
+
+def _blocks(capture: Capture, sample: Any) -> list[str]:
+    """For a model that does not name its stages: its larger parts or, if it has none, its layers."""
+    model = capture.model
+    names = _in_running_order(capture, _opened(model, "", len(list(model.modules()))), sample)
+    names = names[:-1] or names  # the last gives the logits
+    blocks = [name for name in names if len(list(model.get_submodule(name).modules())) > _FEWEST_IN_A_BLOCK]
+    return blocks if len(blocks) > 1 else names
+
+
+def _has_places(reading: Reading, sample: Any) -> bool:
+    try:
+        return as_grid(reading, sample.tensors[0].shape[2:]).shape[1:3].numel() > 1
+    except ValueError:
+        return False
 
 
 def _reading(subject: Subject, name: str, sample: Any, logits: LogitsSpec) -> Reading | None:
@@ -59,23 +78,18 @@ def default_layers(
     """The last few stages or blocks, from first to last: those that a real pass shows to be readable.
 
     Args:
-        by_place: Leave out a transformer's last block, whose patch tokens the head may never read.
+        by_place: Only those with places in the image, and not a transformer's last block, whose patch tokens the
+            head may never read.
     """
-    net = subject.net
     with as_input_error():
-        whole = Capture(net, "", prepare=subject.prepare, logits=logits)
+        whole = Capture(subject.net, "", prepare=subject.prepare, logits=logits)
         sample = next(whole.calls(examples))
         whole.logits(sample)
-        candidates = subject.stages or _opened(whole.model, "", len(list(net.modules())))
-        names = _in_running_order(whole, candidates, sample) if candidates else []
-    if not subject.stages:
-        names = names[:-1] or names  # the last gives the logits
-        blocks = [name for name in names if len(list(whole.model.get_submodule(name).modules())) > _FEWEST_IN_A_BLOCK]
-        names = blocks if len(blocks) > 1 else names
+        names = _in_running_order(whole, subject.stages, sample) or _blocks(whole, sample)
     chosen: list[str] = []
     for name in reversed(names):
         reading = _reading(subject, name, sample, logits)
-        if reading is None or (by_place and not reading.has_positions):
+        if reading is None or (by_place and not _has_places(reading, sample)):
             continue
         if by_place and name == names[-1] and any(reading.parts[0].special) and len(names) > 1:
             continue
@@ -83,5 +97,6 @@ def default_layers(
         if len(chosen) == most:
             break
     if not chosen:
-        raise InputError("No layer of this model stands out as one to read. Name one with --layer.")
+        needed = "has a feature map or patch tokens for the fast mode" if by_place else "stands out as one to read"
+        raise InputError(f"No stage of this model {needed}. Name a layer with --layer.")
     return chosen

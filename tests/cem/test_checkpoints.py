@@ -10,7 +10,8 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 from excavate import Excavator, load
-from excavate_cem import import_cem
+from excavate.runs.initial import import_described
+from excavate_cem import Preprocessing, import_cem
 
 C, E = 11, 3  # more than ten concepts, so that their numbers do not sort as text
 ACTIVATIONS = {"leakyrelu": nn.LeakyReLU, "relu": nn.ReLU, "sigmoid": nn.Sigmoid, None: nn.Identity}
@@ -104,6 +105,29 @@ def test_a_resnet_is_recognised_and_runs_frozen(tmp_path):
     path = saved(original, x[:2], tmp_path / "cem.pth")
     Excavator(initial=path, max_concepts=0, progress=False).fit(x, np.arange(20) % 4).save(tmp_path / "run")
     assert_close(load(tmp_path / "run").predict_concepts(x[:2]), original((x[:2] - 0.5) / 2)[0], atol=1e-4, rtol=0)
+
+
+def test_a_resnets_preprocessing_is_checked_or_stated(tmp_path):
+    torchvision = pytest.importorskip("torchvision")
+    torch.manual_seed(0)
+    original, x = Original("reference", torchvision.models.resnet18(num_classes=20)), torch.rand(20, 3, 64, 64)
+    for _ in range(30):
+        original((x[:2] - 0.5) / 0.5)
+    path, y = saved(original, x[:2], tmp_path / "cem.pth"), np.arange(20) % 4
+    large = torch.rand(20, 3, 299, 299)
+    for images, cause in ((x, r"\[64, 64\] pixels"), (large[:1] - 0.5, "normalised twice"), (large[:8], "contrast")):
+        with pytest.raises(ValueError, match=f"{cause}.*--preprocessing"):
+            import_cem(path)(images)
+    with pytest.raises(InputError, match="--preprocessing"):
+        Excavator(initial=path, max_concepts=0, progress=False).fit(x, y)
+    for model in (
+        import_cem(path, preprocessing=Preprocessing(64, 0.5, 0.5)),
+        import_described(path, None, "64,.5,.5"),
+    ):
+        Excavator(initial=model, max_concepts=0, progress=False).fit(x, y).save(tmp_path / "run", overwrite=True)
+        assert_close(load(tmp_path / "run").predict_concepts(x), original((x - 0.5) / 0.5)[0], atol=1e-4, rtol=0)
+    with pytest.raises(InputError, match="a size, a mean and a std"):
+        import_described(path, None, "64,half")
 
 
 def test_another_encoder_must_be_supplied(tmp_path):

@@ -117,3 +117,31 @@ def test_accel_serves_unchanged_captum_code(linear, tmp_path):
     assert scores["3-0"]["0"]["sign_count"].tolist() == [1, 0]
     assert tally.calls["TCAV.interpret", "cpu"] == 1
     assert theirs.TCAV.interpret is original
+
+
+@pytest.mark.parametrize("at_input", [False, True])
+def test_repeated_examples_all_count_as_in_captum(tmp_path, at_input):
+    """Captum's own tests make each concept of one image, a hundred times over."""
+    net, scores = Scaled().eval(), []
+    kinds, inputs = torch.randn(4, 8), torch.randn(5, 8)
+    examples = [kinds[:1].repeat(100, 1), kinds[1:2].repeat(100, 1), kinds[torch.randint(4, (70,))]]
+    for library in (ours, theirs):
+        a, b, c = (library.Concept(i, f"set{i}", x.split(64)) for i, x in enumerate(examples))
+        path = str(tmp_path / library.__name__)
+        explainer = library.TCAV(net, "b", classifier=Means(), save_path=path, attribute_to_layer_input=at_input)
+        scores.append({key: dict(each) for key, each in explainer.interpret(inputs, [[a, b], [c, a, b]], 0).items()})
+    torch.testing.assert_close(*scores, atol=1e-4, rtol=1e-4)
+
+
+def test_concepts_that_cannot_be_told_apart_give_finite_scores_in_any_company(tmp_path):
+    a, b, c = (ours.Concept(i, f"set{i}", torch.ones(100, 8).split(64)) for i in range(3))
+    explainer, inputs = ours.TCAV(Scaled(), ["a", "c"], save_path=str(tmp_path)), torch.randn(5, 8)
+    together = explainer.interpret(inputs, [[a, b], [c, a, b]], 0)
+    torch.testing.assert_close(explainer.interpret(inputs, [[c, a, b]], 0)["2-0-1"], together["2-0-1"])
+
+
+def test_copies_do_not_raise_a_cavs_accuracy_on_noise(tmp_path):
+    concepts = [ours.Concept(i, f"set{i}", [torch.randn(40, 200).repeat(4, 1)]) for i in range(12)]
+    explainer = ours.TCAV(nn.Sequential(nn.Identity(), nn.Linear(200, 2)), "0", save_path=str(tmp_path))
+    cavs = explainer.compute_cavs([concepts[i : i + 2] for i in range(0, 12, 2)])
+    assert sum(float(each["0"].stats["accs"]) for each in cavs.values()) / 6 < 0.65
