@@ -25,7 +25,8 @@ def _opened(module: nn.Module, prefix: str, whole: int) -> list[str]:
         is_one_of_a_kind = kinds.count(type(child)) == 1 or type(child) is nn.Sequential
         size = len(list(child.modules()))
         is_dominant = is_one_of_a_kind and size > max(_DOMINANT * whole, 1)
-        if is_dominant or isinstance(child, nn.ModuleList | nn.ModuleDict):
+        is_a_list = size > 1 and type(child).forward is nn.Module.forward  # it only holds modules
+        if is_dominant or is_a_list:
             names += _opened(child, f"{prefix}{name}.", whole)
         else:
             names.append(prefix + name)

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
 
-from excavate import Excavator, load
+from excavate import Excavator, InputError, load
 from excavate.runs.initial import import_described
 from excavate_cem import Preprocessing, import_cem
 

@@ -2,16 +2,18 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 import timm
 import torch
+import torchvision
 from timm.layers import GatedMlp
 from timm.models.mlp_mixer import Affine, ResBlock, SpatialGatingBlock
 from torch import nn
 
 from excavate.posthoc import ace, tcav
 from excavate.posthoc.stages import default_layers
-from excavate.posthoc.subject import Subject
+from excavate.posthoc.subject import Subject, load_subject
 
 VIT = {"img_size": 32, "patch_size": 8, "embed_dim": 24, "depth": 2, "num_heads": 2}
 MIXER = {"img_size": 32, "patch_size": 8, "embed_dim": 24, "num_blocks": 2}
@@ -164,3 +166,33 @@ def test_fast_ace_finds_a_square_among_patch_tokens(squares, name, layer, side):
         for c in result.concepts
     ]
     assert sorted(sum(each) / len(each) for each in reds) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("name", "layers"),
+    [
+        ("resnet18", ["layer2", "layer3", "layer4"]),
+        ("densenet121", ["features.denseblock3", "features.transition3", "features.denseblock4"]),
+        ("swin_t", ["features.3", "features.5", "features.7"]),
+    ],
+)
+def test_torchvision_by_name_with_its_own_preprocessing(squares, tmp_path, name, layers):
+    torch.save(torchvision.models.get_model(name, num_classes=4).state_dict(), tmp_path / "weights.pt")
+    subject = load_subject(f"torchvision/{name}", tmp_path / "weights.pt", "cpu")
+    squares.write(tmp_path / "white", torch.ones(2, 3, 40, 60))
+    paths = sorted((tmp_path / "white").iterdir())
+    torch.testing.assert_close(subject.prepare(paths)[0, 0], torch.full((224, 224), (1 - 0.485) / 0.229))
+    assert default_layers(subject, paths) == layers
+
+
+def test_a_hugging_face_image_classifier_from_the_command(squares, command, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    from_transformers("vit", VISION["vit"][0], "Image").save_pretrained(tmp_path / "vit")
+    transformers.ViTImageProcessor(size={"height": 32, "width": 32}).save_pretrained(tmp_path / "vit")
+    squares.write(tmp_path / "library/red", squares.draw(12, 0))
+    squares.write(tmp_path / "random", squares.draw(12))
+    given = "--model", tmp_path / "vit", "--random", tmp_path / "random", "--target", "LABEL_1"
+    given += "--inputs", tmp_path / "library/red"
+    assert command("tcav", *given, "--concepts", tmp_path / "library", "--out", tmp_path / "tcav").status == 0
+    assert command("ace", *given, "--fast", "--clusters", 2, "--out", tmp_path / "ace").status == 0
+    assert np.load(tmp_path / "ace/vectors.npy").shape == (2, 24)
