@@ -113,7 +113,7 @@ class Cutter:
             readings, logits = capture.read(call, whole=pushes is not None)
             batches.append(capture.vectors(readings)[layer])
             if pushes and logits is not None:
-                pushes.add(readings, logits)
+                pushes.add(call, readings, logits)
         is_clustered = self.emphasis is not None and most is None
         in_context = self._in_context(examples, maps, units) if is_clustered else None
         return Cut(examples, maps, units, torch.cat(batches), in_context)

@@ -78,11 +78,23 @@ class MeanGradient:
         assert self._outline is not None
         return vectors @ self._outline.view(FOLDS, 3, -1).sum(1).T
 
-    def means(self, pushes: Tensor) -> tuple[Tensor, Tensor]:
-        """From pushes by each fold's sum: those by the mean gradient ``[N]``, and how each fold's differ from them."""
-        sizes = (torch.arange(self.count) % FOLDS).bincount(minlength=FOLDS)
-        overall = pushes.sum(1) / self.count
-        return overall, (pushes / sizes.clamp(min=1) - overall[:, None]) * (sizes > 0)
+    def means(self, pushes: Tensor, n_own_rows: int = 0) -> tuple[Tensor, Tensor]:
+        """From pushes by each fold's sum: those by the mean gradient ``[N]``, and how each fold's differ from them.
+
+        Args:
+            n_own_rows: So many of the first rows gave the gradient. Each goes without its own fold, which suits it
+                better than any other example's would.
+        """
+        sizes = (torch.arange(self.count) % FOLDS).bincount(minlength=FOLDS).repeat(len(pushes), 1)
+        own = torch.arange(n_own_rows)
+        sizes[own, own % FOLDS] = 0
+        overall = (pushes * (sizes > 0)).sum(1) / sizes.sum(1)
+        by_fold = pushes / sizes.clamp(min=1) - overall[:, None]
+        # A fold's gradient also shifts all pushes alike, which must not count as scatter between examples.
+        offsets = (by_fold * (sizes > 0)).sum(0) / (sizes > 0).sum(0).clamp(min=1)
+        by_fold = (by_fold - offsets) * (sizes > 0)
+        overall[own] += offsets[own % FOLDS] / (FOLDS - 1)
+        return overall, by_fold
 
 
 class Gradients:
@@ -96,6 +108,7 @@ class Gradients:
         self.capture, self.targets = capture, [1] if targets is None else targets
         self._needs_one_output = targets is None
         self.has_one_output = False
+        self._logits: list[Tensor] = []
         self.means = {(layer, target): MeanGradient() for layer in capture.names for target in self.targets}
         self._calls = capture.calls(inputs)
         first = next(self._calls, None)
@@ -107,7 +120,13 @@ class Gradients:
         self.has_one_output = logits.shape[1:] == (1,)
         if self._needs_one_output and not self.has_one_output:
             raise InputError("Pass target, a class number or several, or inputs as {class number: examples}.")
-        return class_logits(self.targets, logits)
+        chosen = class_logits(self.targets, logits)
+        self._logits.append(torch.stack(chosen, 1).detach().float())
+        return chosen
+
+    def mean_logits(self) -> dict[int, float]:
+        """Of each class, over the inputs so far."""
+        return dict(zip(self.targets, torch.cat(self._logits).mean(0).tolist(), strict=True))
 
     def _of(self, call: Call) -> dict[tuple[str, int], Tensor]:
         vectors: dict[tuple[str, int], Tensor] = {}
@@ -120,9 +139,11 @@ class Gradients:
             vectors[layer, target] = vector
             self.means[layer, target].add(readings[layer], outline=has_outline(readings[layer], self.capture))
 
-    def run_ahead(self) -> None:
-        """Complete ``means`` now. That keeps every input's vector, which is small only for a pooled layer."""
-        self._done += map(self._of, self._calls)
+    def run_ahead(self, *, keep: bool = True) -> None:
+        """Complete ``means`` now. To ``keep`` every input's vector is cheap only for a pooled layer."""
+        for vectors in map(self._of, self._calls):
+            if keep:
+                self._done.append(vectors)
 
     def __iter__(self) -> Iterator[dict[tuple[str, int], Tensor]]:
         """Batches of gradients ``[N, D]``, by layer and class."""

@@ -1,7 +1,13 @@
 """What each example adds to each class's logit through a layer, to first order, and what the logit really is.
 
-A push is the inner product of the whole layer's activations with the inputs' mean gradient. It is never pooled:
-a transformer's last block may be read at one token only, and a mean over the tokens then points anywhere.
+A push is the inner product of the whole layer's activations with a mean gradient. It is never pooled: a transformer's
+last block may be read at one token only, and a mean over the tokens then points anywhere.
+
+The plain push takes the gradient at the class's inputs, position by position. Two others stand in where they follow
+the real logits far better, which is judged without knowing which example belongs to which concept:
+
+- Outlines in place of positions, for padded texts. A model may read each text at its own last token.
+- The gradient at random examples. At a confident input, a final normalisation hides the very direction of the class.
 """
 
 from collections import defaultdict
@@ -12,11 +18,15 @@ import torch
 from torch import Tensor
 
 from excavate_cem.capture import Capture
+from excavate_cem.feeding import Call
 from excavate_cem.readings import Reading
 
 from ..errors import InputError, note
-from .gradients import FOLDS, Gradients, class_logits, has_outline
+from .gradients import FOLDS, Gradients, MeanGradient, class_logits, has_outline
 
+BACKGROUND_ROWS = 32
+_CONFIDENT = 3.0  # standard deviations of the random examples' logit, by which the inputs' lies above it
+_FAR_BETTER = 0.6  # the most that a stand-in may leave unexplained, as a share of what the plain push does
 _FLAT = 0.01
 
 
@@ -31,91 +41,138 @@ class PushTable:
     logits: Tensor  # [rows, M]
 
 
-def _is_saturated(pushes: Tensor, by_fold: Tensor, logits: Tensor) -> bool:
-    """Whether the gradient sees next to nothing of how the logits vary, and that little is noise or backwards."""
-    signal, noise = pushes.std(), by_fold.var(0).mean().sqrt()
-    is_backwards = (pushes - pushes.mean()) @ (logits - logits.mean()) < 0
-    return bool(signal + noise < _FLAT * logits.std() and (noise > signal / 2 or is_backwards))
+@dataclass(frozen=True)
+class _Column:
+    pushes: Tensor  # [rows]
+    by_fold: Tensor  # [rows, folds]
+    n_folds: int
+
+    def unexplained(self, logits: Tensor) -> float:
+        """The share of the logits' variance that the pushes miss."""
+        correlation = torch.corrcoef(torch.stack([logits, self.pushes]))[0, 1]
+        return 1 - float(correlation.nan_to_num().clamp(min=0)) ** 2
+
+    def is_saturated(self, logits: Tensor) -> bool:
+        """Whether the gradient sees next to nothing of how the logits vary, and that little is noise or backwards."""
+        signal, noise = self.pushes.std(), self.by_fold.var(0).mean().sqrt()
+        return bool(signal + noise < _FLAT * logits.std() and (noise > signal / 2 or self.unexplained(logits) == 1))
 
 
 class Pushes:
-    """Gathers them batch by batch, in the order in which the examples are read."""
+    """Gathers them batch by batch, in the order in which the examples are read.
 
-    def __init__(self, capture: Capture, streams: Sequence[Gradients]) -> None:
+    With ``has_background``, the examples up to ``end_background`` are random ones.
+    """
+
+    def __init__(self, capture: Capture, streams: Sequence[Gradients], *, has_background: bool = False) -> None:
         self.capture, self.streams = capture, streams
         means = {pair: mean for stream in streams for pair, mean in stream.means.items()}
         self.means = {pair: means[pair] for pair in sorted(means, key=lambda pair: capture.names.index(pair[0]))}
         self.targets = list(dict.fromkeys(target for _, target in self.means))
-        self._flat: dict[tuple[str, int], list[Tensor]] = defaultdict(list)
+        self._at_background: dict[tuple[str, int], MeanGradient] = {}
+        self._background: list[Call] = []
+        self._waiting: list[dict[str, Reading]] | None = [] if has_background else None
+        self._flat: dict[MeanGradient, list[Tensor]] = defaultdict(list)
         self._outlines: dict[str, list[Tensor]] = defaultdict(list)
         self._logits: list[Tensor] = []
         self._is_padded = False
-        if capture.pool is not None:  # the whole layer is seen only in passing, so its gradient must be ready
-            for stream in streams:
-                stream.run_ahead()
+        # A pooled layer is seen whole only in passing, so its gradients must be ready by then.
+        self._in_passing = capture.pool is not None
+        for stream in streams if self._in_passing else ():
+            stream.run_ahead()
 
-    def add(self, readings: dict[str, Reading], logits: Tensor) -> None:
+    def add(self, call: Call, readings: dict[str, Reading], logits: Tensor) -> None:
         self._logits.append(torch.stack(class_logits(self.targets, logits), 1).float())
-        for layer, reading in readings.items():
-            if has_outline(reading, self.capture):
-                self._outlines[layer].append(reading.outline())
-                self._is_padded |= reading.mask is not None and not bool(reading.mask.all())
-            if self.capture.pool is not None:
-                flat = reading.flat()
-                for target in self.targets:
-                    if self.means[layer, target].shape == reading.shape:
-                        self._flat[layer, target].append(self.means[layer, target].flat_pushes(flat))
+        if self._waiting is None:
+            self._push(readings)
+        else:
+            self._background.append(call.take(slice(BACKGROUND_ROWS - sum(map(len, self._background)))))
+            self._waiting.append(readings)
+
+    def end_background(self) -> None:
+        waiting, self._waiting = self._waiting or [], None
+        if self._in_passing:
+            self._differentiate_background()
+        for readings in waiting:
+            self._push(readings)
 
     def add_positions(self, layer: str, vectors: Tensor) -> None:
         """Single positions of a layer, which have no logits of their own."""
         self._logits.append(vectors.new_full((len(vectors), len(self.targets)), torch.nan))
         for target in self.targets:
-            self._flat[layer, target].append(self.means[layer, target].uniform_pushes(vectors))
+            mean = self.means[layer, target]
+            self._flat[mean].append(mean.uniform_pushes(vectors))
+
+    def _differentiate_background(self) -> None:
+        """For the classes on whose inputs the model is confident."""
+        count = sum(map(len, self._background))
+        if count < 2 * FOLDS:
+            return
+        logits = torch.cat(self._logits)[:count]
+        limits = dict(zip(self.targets, (logits.mean(0) + _CONFIDENT * logits.std(0)).tolist(), strict=True))
+        targets = [
+            target
+            for stream in self.streams
+            for target, logit in stream.mean_logits().items()
+            if logit > limits[target]
+        ]
+        if targets:
+            gradients = Gradients(self.capture, iter(self._background), targets)
+            gradients.run_ahead(keep=False)
+            self._at_background = gradients.means
+
+    def _push(self, readings: dict[str, Reading]) -> None:
+        for layer, reading in readings.items():
+            if has_outline(reading, self.capture):
+                self._outlines[layer].append(reading.outline())
+                self._is_padded |= reading.mask is not None and not bool(reading.mask.all())
+            if self._in_passing:
+                flat = reading.flat()
+                for (own, _), mean in (*self.means.items(), *self._at_background.items()):
+                    if own == layer and mean.shape == reading.shape:
+                        self._flat[mean].append(mean.flat_pushes(flat))
 
     def table(self, vectors: dict[str, list[Tensor]]) -> PushTable:
         """Once the streams have ended. ``vectors`` are the examples' activations as the CAVs see them."""
+        if not self._in_passing:
+            self._differentiate_background()
         logits = torch.cat(self._logits).cpu()[:, [self.targets.index(target) for _, target in self.means]].double()
-        columns = []
-        for number, ((layer, target), mean) in enumerate(self.means.items()):
-            if mean.is_zero:
-                raise InputError(
-                    f"Class {target} does not depend on layer {layer!r}: its gradient is 0 for every input."
-                )
-            flat = self._flat[layer, target]
-            if self.capture.pool is None:
-                flat = [mean.flat_pushes(batch) for batch in vectors[layer]]
-            outlined = [own for batch in self._outlines[layer] if (own := mean.outline_pushes(batch)) is not None]
-            real = logits[:, number]
-            pushes, by_fold = mean.means(self._lined_up(flat, outlined, real, layer))
-            if layer in self.capture.bottlenecks and _is_saturated(pushes, by_fold, real):
-                note(
-                    f"The logit of class {target} is saturated on its inputs, so the gradient at layer {layer!r} says "
-                    "nothing. All of the input passes that layer, so the effect given is the real shift of the logit"
-                )
-                pushes, by_fold = real, torch.zeros_like(by_fold)
-            columns.append((pushes, by_fold))
-        pushes, by_fold = (torch.stack(each, 1) for each in zip(*columns, strict=True))
+        columns = [self._best(*pair, real, vectors) for pair, real in zip(self.means, logits.T, strict=True)]
+        pushes = torch.stack([each.pushes for each in columns], 1)
+        by_fold = torch.stack([each.by_fold for each in columns], 1)
         varies = pushes.std(0) > 1e-6 * pushes.mean(0).abs()  # by more than rounding
-        n_folds = torch.tensor([min(mean.count, FOLDS) for mean in self.means.values()])
-        centred = (pushes - pushes.mean(0)) * varies
-        return PushTable(list(self.means), centred, (by_fold - by_fold.mean(0)) * varies[:, None], n_folds, logits)
-
-    def _lined_up(self, flat: list[Tensor], outlined: list[Tensor], logits: Tensor, layer: str) -> Tensor:
-        """Position by position where all examples have one shape, and otherwise by their outlines.
-
-        Texts that are padded to one shape may be either: a model that reads each text's last token has its gradient
-        at a different position for each. The outline is then taken if it follows the real logits far better.
-        """
-        by_position, by_outline = (
-            torch.cat(batches).cpu().double() if sum(map(len, batches)) == len(logits) else None
-            for batches in (flat, outlined)
+        return PushTable(
+            list(self.means),
+            (pushes - pushes.mean(0)) * varies,
+            (by_fold - by_fold.mean(0)) * varies[:, None],
+            torch.tensor([each.n_folds for each in columns]),
+            logits,
         )
-        if by_position is None:
-            if by_outline is None:
-                raise InputError(f"Layer {layer!r} has more features for some examples than for others.")
-            return by_outline
-        if by_outline is None or not self._is_padded:
-            return by_position
-        correlations = torch.corrcoef(torch.stack([logits, by_position.sum(1), by_outline.sum(1)]))[0, 1:]
-        unexplained = 1 - correlations.nan_to_num().clamp(min=0).square()
-        return by_outline if unexplained[1] + 0.01 < unexplained[0] / 2 else by_position
+
+    def _best(self, layer: str, target: int, logits: Tensor, vectors: dict[str, list[Tensor]]) -> _Column:
+        if self.means[layer, target].is_zero:
+            raise InputError(f"Class {target} does not depend on layer {layer!r}: its gradient is 0 for every input.")
+        candidates = self._columns(self.means[layer, target], layer, vectors[layer])
+        if not candidates:
+            raise InputError(f"Layer {layer!r} has more features for some examples than for others.")
+        if mean := self._at_background.get((layer, target)):
+            candidates += self._columns(mean, layer, vectors[layer], n_own_rows=mean.count)
+        plain, best = candidates[0], min(candidates, key=lambda each: each.unexplained(logits))
+        chosen = best if best.unexplained(logits) + 0.01 < _FAR_BETTER * plain.unexplained(logits) else plain
+        if layer in self.capture.bottlenecks and chosen.is_saturated(logits):
+            note(
+                f"The logit of class {target} is saturated, so the gradient at layer {layer!r} says nothing. All of "
+                "the input passes that layer, so the effect given is the real shift of the logit"
+            )
+            return _Column(logits, torch.zeros_like(chosen.by_fold), 1)
+        return chosen
+
+    def _columns(self, mean: MeanGradient, layer: str, vectors: list[Tensor], n_own_rows: int = 0) -> list[_Column]:
+        """Position by position if all examples have one shape, and by outlines if their lengths may differ."""
+        flat = self._flat[mean] if self._in_passing else [mean.flat_pushes(batch) for batch in vectors]
+        outlined = [own for batch in self._outlines[layer] if (own := mean.outline_pushes(batch)) is not None]
+        complete = [each for each in (flat, outlined) if sum(map(len, each)) == sum(map(len, vectors))]
+        return [
+            _Column(*mean.means(torch.cat(batches).cpu().double(), n_own_rows), min(mean.count, FOLDS))
+            for batches in (complete if self._is_padded else complete[:1])
+        ]

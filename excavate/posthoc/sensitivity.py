@@ -1,6 +1,6 @@
 """Testing with Concept Activation Vectors (Kim et al., 2018)."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from operator import index
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from excavate_cem.capture import Capture
+from excavate_cem.feeding import Call
 from excavate_cem.layers import LayerSpec
 from excavate_cem.outputs import LogitsSpec
 from excavate_cem.running import full_precision
@@ -21,7 +22,7 @@ from ..seeding import seeded
 from .cav import CLASSIFIERS, held_out_accuracy, require_examples, separate
 from .findings import Finding, TCAVResult
 from .gradients import Gradients
-from .pushes import Pushes
+from .pushes import BACKGROUND_ROWS, Pushes
 from .samples import Contrast, Population, contrasts_of
 from .significance import TESTS, estimates, holm, holm_level, spread, t_test_p
 from .store import Activations, Store
@@ -162,6 +163,26 @@ def by_target(inputs: Any, target: int | Sequence[int] | None) -> list[tuple[Any
         raise InputError(f"target must be a class number or several, got {target!r}.") from None
 
 
+def _read_examples(
+    store: Store, pushes: Pushes, concepts: Mapping[str, Any], random: Any
+) -> tuple[dict[str, list[int]], list[int] | None]:
+    """The rows of each concept and of the pool. The start of the pool goes first, as the background of the pushes."""
+    pool_calls = iter(()) if random is None else store.capture.calls(random)
+
+    def background() -> Iterator[Call]:
+        while len(store.rows) < BACKGROUND_ROWS and (call := next(pool_calls, None)) is not None:
+            yield call
+
+    keys = store.add(background(), "The random pool")
+    pushes.end_background()
+    rows = {}
+    for name, examples in concepts.items():
+        rows[name] = store.rows_of(store.add(examples, f"Concept {name!r}"))
+        require_examples(len(rows[name]), f"Concept {name!r}")
+    keys += store.add(pool_calls, "The random pool")
+    return rows, None if random is None else store.rows_of(keys)
+
+
 @full_precision()
 def tcav(
     model: nn.Module,
@@ -220,18 +241,12 @@ def tcav(
             logits=logits,
             n_inputs=n_inputs,
         )
-        pushes = Pushes(capture, [Gradients(capture, *group) for group in groups])
+        pushes = Pushes(capture, [Gradients(capture, *group) for group in groups], has_background=random is not None)
         has_one_output = pushes.streams[0].has_one_output
         if has_one_output and pushes.targets == [0]:
             note("The model has one output, so class 0 is its negative. For the output itself, leave target out")
-        store, rows = Store(capture, pushes), {}
-        for name, examples in concepts.items():
-            rows[name] = store.rows_of(store.add(examples, f"Concept {name!r}"))
-            require_examples(len(rows[name]), f"Concept {name!r}")
-        holds_concepts = isinstance(random, Population)
-        negatives = None
-        if random is not None:
-            negatives = store.rows_of(store.add(random.examples if holds_concepts else random, "The random pool"))
+        store, holds_concepts = Store(capture, pushes), isinstance(random, Population)
+        rows, negatives = _read_examples(store, pushes, concepts, random.examples if holds_concepts else random)
         torch.default_generator.manual_seed(seed)  # loaders draw from it too, and their form should change nothing
         contrasts = contrasts_of(rows, negatives, is_coarse=store.is_coarse, holds_concepts=holds_concepts)
         findings, cavs = weigh_concepts(store, pushes, dict(zip(rows, contrasts, strict=True)), settings)

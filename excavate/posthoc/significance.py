@@ -23,7 +23,9 @@ class Sample:
 
     def sums(self, values: Tensor) -> tuple[Tensor, Tensor]:
         """Each unit's sum ``[U, ...]`` of ``values`` ``[all rows, ...]``, and its number of rows ``[U]``."""
-        _, units, counts = torch.tensor(self.units).unique(return_inverse=True, return_counts=True)
+        numbers = {unit: number for number, unit in enumerate(dict.fromkeys(self.units))}
+        units = torch.tensor([numbers[unit] for unit in self.units])
+        counts = units.bincount()
         own = values[self.rows].double()
         return own.new_zeros(len(counts), *own.shape[1:]).index_add_(0, units, own), counts.double()
 
@@ -183,6 +185,7 @@ def estimates(
     sizes = len(own), len(others)
     _, variance = _gap_and_variance(own.sum(0), others.sum(0), sizes)
     variance = variance + _variance_over_inputs(by_fold, n_folds, inside, outside)
+    variance = variance.maximum(1e-18 * pushes.var(0))  # a gap within rounding is none
     if min(sizes) < 2:
         variance = torch.full_like(variance, math.inf)
     gap, unit = spread(pushes, inside, outside)

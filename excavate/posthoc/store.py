@@ -75,7 +75,7 @@ class Store(Activations):
         for layer, vectors in self.capture.vectors(readings).items():
             self.parts[layer].append(vectors)
         if self.pushes is not None and logits is not None:
-            self.pushes.add(readings, logits)
+            self.pushes.add(call, readings, logits)
             if sum(each[0].numel() for each in call.tensors) <= _MOST_COARSE_COLUMNS:
                 self._small_inputs.append(
                     torch.cat([each.cpu().double().reshape(len(call), -1) for each in call.tensors], 1)

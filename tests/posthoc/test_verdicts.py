@@ -113,3 +113,13 @@ def test_ace_counts_images_and_not_their_segments():
         return everything.concepts[0].finding.p_value
 
     assert sum(p_value(seed) <= 0.05 for seed in range(100)) <= 11  # three standard errors above 5
+
+
+@pytest.mark.parametrize("pooling", [None, "mean"])
+def test_a_normalisation_does_not_hide_the_class_from_its_own_inputs(by_hooks, pooling):
+    net = nn.Sequential(nn.Identity(), nn.LayerNorm(64), nn.Linear(64, 2))
+    direction = nn.functional.normalize(net[2].weight[0].detach(), dim=0)
+    pool, concept, inputs = (torch.randn(count, 64) + far * direction for count, far in ((300, 0), (200, 2), (30, 60)))
+    (found,) = tcav(net, "0", {"c": concept}, pool, inputs, 0, pool=pooling, batch_size=7).findings
+    assert found.effect == pytest.approx(found.logit_shift, rel=0.05)
+    assert by_hooks(net, "0", concept, pool, inputs) < 0.7 * found.logit_shift
