@@ -1,7 +1,7 @@
 """The one way to read a model's activations, gradients and logits. It leaves the model as it was."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .dataflow import Dataflow, Origin
 from .feeding import Call, Feeder, mask_argument, padding_mask
 from .layers import Change, Layer, LayerSpec, Tap, find_layers, tapped
-from .outputs import LogitsSpec, as_columns, find_logits
+from .outputs import LogitsSpec, Squash, as_columns, find_logits
 from .readings import POOLS, Part, Reading, find_batch_axis
 from .running import borrowed, callers_precision, full_precision, unwrapped
 
@@ -35,6 +35,7 @@ class Capture:
         prepare: Makes a batch from a list of paths or texts.
         logits: The position or key of the logits among the model's outputs, or a function that takes them out.
         n_inputs: How many of a loader's tensors the model is given. The others are labels.
+        keep_probabilities: Score the model's output even if a softmax or sigmoid gave it, and not the logits before.
     """
 
     def __init__(
@@ -48,6 +49,7 @@ class Capture:
         prepare: Callable[[list[Any]], Any] | None = None,
         logits: LogitsSpec = None,
         n_inputs: int | None = None,
+        keep_probabilities: bool = False,
     ) -> None:
         if not isinstance(model, nn.Module):
             raise ValueError(f"The model must be an nn.Module, got {type(model).__name__}.")
@@ -66,7 +68,9 @@ class Capture:
         # What the first pass shows:
         self.parts: dict[str, list[Part]] = {}
         self.bottlenecks: set[str] = set()  # the layers that all of the input passes on its way to the logits
-        self.ends_in_sigmoid = False
+        self.normalised: set[str] = set()  # the layers that a layer norm or the like follows
+        self.input_feature_axis: int | None = None  # of the first input
+        self._squash = None if keep_probabilities else Squash()  # None too once the output proves to be logits
         self._pick_logits: Callable[[Any], Tensor] | ValueError = ValueError("The model has not run.")
 
     def calls(self, examples: Any) -> Iterator[Call]:
@@ -91,13 +95,17 @@ class Capture:
     def logits(self, call: Call) -> Tensor:
         with torch.no_grad():
             output, _ = self._run(call.placed(self.model), lambda _, tensors: tensors)
-        return self.logits_of(output, len(call))
+        return self._logits_of_pass(output, len(call))
 
     def logits_of(self, output: Any, rows: int) -> Tensor:
         """The logits among what the model returned for so many examples."""
         if isinstance(self._pick_logits, ValueError):
             raise self._pick_logits
         return as_columns(self._pick_logits(output), rows)
+
+    def _logits_of_pass(self, output: Any, rows: int) -> Tensor:
+        logits = self.logits_of(output, rows)
+        return logits if self._squash is None else self._squash.undone(logits)
 
     def vectors(self, readings: dict[str, Reading]) -> dict[str, Tensor]:
         """``[N, D]`` for each layer. A pooled gradient is the effect of moving every position alike: their sum."""
@@ -145,7 +153,7 @@ class Capture:
 
         with torch.no_grad():
             output, tap = self._run(call.placed(self.model), keep)
-        return self._readings(found, call, tap), self.logits_of(output, len(call)) if whole else None
+        return self._readings(found, call, tap), self._logits_of_pass(output, len(call)) if whole else None
 
     def read_with_graph(self, call: Call) -> dict[str, Reading]:
         """Activations that can be differentiated by the call's own tensors. Gradients must be enabled."""
@@ -164,7 +172,7 @@ class Capture:
             found, output, tap = self._with_graph(call.placed(self.model))
             keys = [(name, part.index) for name in self.names for part in self.parts[name]]
             leaves = [found[name][index] for name, index in keys]
-            for number, values in enumerate(chosen(self.logits_of(output, len(call)))):
+            for number, values in enumerate(chosen(self._logits_of_pass(output, len(call)))):
                 slopes = _slopes(values, leaves)
                 for name in self.names:
                     if all(slope is None for (own, _), slope in zip(keys, slopes, strict=True) if own == name):
@@ -209,7 +217,8 @@ class Capture:
     def _pass(self, call: Call, change: Change) -> tuple[Any, Tap]:
         with borrowed(self.model), callers_precision(), tapped(self.layers, change, at_input=self.at_input) as tap:
             try:
-                output = self.model(*call.args, **call.kwargs)
+                with self._squash or nullcontext():
+                    output = self.model(*call.args, **call.kwargs)
             except _Finished:
                 return None, tap
         for layer in self.layers:
@@ -222,6 +231,7 @@ class Capture:
             return self._pass(call, change)
         mask = mask_argument(call, self.model)
         flow = Dataflow(call.tensors, mask[1:] if mask else ())
+        start = flow.origin(call.tensors[0])
         seen: dict[str, list[tuple[torch.Size, Origin | None, int]]] = {}
 
         def watch(layer: Layer, tensors: list[Tensor]) -> list[Tensor]:
@@ -239,6 +249,7 @@ class Capture:
             shapes = [list(each.shape) for each in call.tensors]
             raise ValueError(f"The model cannot take a batch of shape {shapes}: {error}") from error
         self._learn(call, flow, output, seen)
+        self.input_feature_axis = start.feature_axis if start else None
         return output, tap
 
     def _learn(
@@ -251,7 +262,8 @@ class Capture:
                 end = flow.origin(self._pick_logits(output))
         except ValueError as error:  # activations can be read without logits
             self._pick_logits, end = error, None
-        self.ends_in_sigmoid = end is not None and end.is_sigmoid
+        squash, self._squash = self._squash, None  # a probing pass must not replace what it has kept
+        gives_probabilities = squash and end and squash.gave(self.logits_of(output, len(call)))
         rows, parts = len(call), {}
         probe: dict[str, list[Tensor]] = {}
         for name, tensors in seen.items():
@@ -270,9 +282,12 @@ class Capture:
                     raise _no_batch_axis(name, shape, rows)
                 found.append(part.with_features(origin, self.pool))
             parts[name] = found
-            if end and any(end.gates & tensors[part.index][2] for part in found):
+            bits = sum(tensors[part.index][2] for part in found)
+            if end and end.gates & bits:
                 self.bottlenecks.add(name)
-        self.parts = parts
+            if end and end.normalised & bits:
+                self.normalised.add(name)
+        self.parts, self._squash = parts, squash if gives_probabilities else None
 
     def _probe(self, call: Call) -> dict[str, list[Tensor]]:
         """Every layer's tensors for a batch of another size."""

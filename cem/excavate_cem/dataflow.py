@@ -40,9 +40,9 @@ class Origin:
     weights: int = 0  # a bit for each operation with weights that lies behind it
     marks: int = 0  # a bit for each marked tensor that lies behind it
     gates: int = 0  # and for each that all paths from the input to it pass
+    normalised: int = 0  # and for each that has been normalised, example by example, on the way
     step: int = 0  # when it was computed
     is_learnt: bool = False  # whether a linear map, convolution or embedding lies behind it
-    is_sigmoid: bool = False
 
     @property
     def feature_axis(self) -> int | None:
@@ -55,6 +55,7 @@ class Origin:
 _CONVOLUTIONS = {f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)}
 _SEQUENCE_MODELS = {"lstm", "gru", "rnn_tanh", "rnn_relu", "multi_head_attention_forward"}
 _CHANNEL_NORMS = {"batch_norm", "group_norm", "instance_norm"}
+_EXAMPLE_NORMS = {"layer_norm", "rms_norm", "group_norm", "normalize", "rsqrt"}  # the last in hand-written ones
 _PRODUCTS = {"matmul", "bmm", "mm"}
 _RESHAPES = {"view", "reshape", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"}
 _REDUCTIONS = {"mean", "sum", "max", "min", "amax", "amin", "std", "var", "logsumexp", "median", "prod"}
@@ -132,17 +133,17 @@ class Dataflow(TorchFunctionMode):
             return
         self._steps += 1
         has_weights = any(each.ndim and each.is_floating_point() and each not in self._origins for each in operands)
-        weights, marks, gates = has_weights << self._steps, 0, -1
+        weights = has_weights << self._steps
+        marks, gates, normalised = 0, -1, 0
         for _, origin in sources:
             weights |= origin.weights
             marks |= origin.marks
             gates &= origin.gates
-        only_moves = len(sources) == 1 and operation.name in {*_RESHAPES, "getitem", "clone", "to", "float"}
-        is_sigmoid = operation.name == "sigmoid" or (only_moves and sources[0][1].is_sigmoid)
+            normalised |= origin.marks if operation.name in _EXAMPLE_NORMS else origin.normalised
         for result in results:
             axes = self._axes(operation, sources, result)
             is_learnt = _written(axes) or any(origin.is_learnt for _, origin in sources)
-            self._origins[result] = Origin(tuple(axes), weights, marks, gates, self._steps, is_learnt, is_sigmoid)
+            self._origins[result] = Origin(tuple(axes), weights, marks, gates, normalised, self._steps, is_learnt)
 
     def _axes(self, operation: _Operation, sources: list[tuple[Tensor, Origin]], result: Tensor) -> list[Axis]:
         name, (first, origin) = operation.name, sources[0]

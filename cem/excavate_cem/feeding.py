@@ -156,10 +156,19 @@ class Feeder:
             kind = type(examples).__name__
             raise ValueError(f"Expected a tensor, an array, a list, a Dataset or a loader, got {kind}.")
         count = self.n_inputs
+        names = set(inspect.signature(self.model.forward).parameters)
         for batch in batches:
             if count is None and isinstance(batch, list | tuple):
                 count = _count_inputs(self.model, batch)
-            yield as_call(batch, count)
+            yield _without_labels(as_call(batch, count), names)
+
+
+def _without_labels(call: Call, names: set[str]) -> Call:
+    """For a batch that is a mapping, and a model whose arguments have these names."""
+    inputs = {name: each for name, each in call.kwargs.items() if name in names or name not in _LABEL_NAMES}
+    if len(inputs) == len(names) == 1 and not call.args and inputs.keys() != names and "kwargs" not in names:
+        return Call(tuple(inputs.values()))  # one input for one argument, whatever they are called
+    return Call(call.args, inputs)
 
 
 def _count_inputs(model: nn.Module, batch: Sequence[Any]) -> int:

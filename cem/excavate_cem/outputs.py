@@ -1,10 +1,12 @@
 """Finds the logits among whatever a model returns."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from .dataflow import Dataflow
 
@@ -95,6 +97,31 @@ def _most_processed(found: dict[Path, Tensor], flow: Dataflow) -> Path | None:
     # Besides probabilities there may be a confidence for each row, but not another table of scores.
     same_scores = all(found[path].shape == found[first].shape or found[path].ndim < found[first].ndim for path in last)
     return first if same_scores else None
+
+
+class Squash(TorchFunctionMode):
+    """While entered, keeps what went into the last softmax or sigmoid: the logits behind probabilities."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._last: tuple[Tensor, Tensor] | None = None
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if getattr(func, "__name__", "") in ("softmax", "sigmoid") and args:
+            self._last = args[0], result
+        return result
+
+    def gave(self, output: Tensor) -> bool:
+        return self._last is not None and torch.equal(self._last[1].flatten().to(output), output.flatten())
+
+    def undone(self, output: Tensor) -> Tensor:
+        """The logits of an ``output`` that it gave."""
+        assert self._last is not None
+        (logits, _), self._last = self._last, None
+        return logits.reshape(output.shape)
 
 
 def as_columns(logits: Tensor, rows: int) -> Tensor:

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 from pandas.tseries.api import guess_datetime_format
 
-from ..errors import InputError
+from ..errors import InputError, note
 from .cells import ANY_ABSENCE, TRUTH, is_numeric, refuse_cell, without
 
 YES_OR_NO = "yes or no"  # the unit of a column whose words count as 1 and 0
@@ -94,6 +94,11 @@ class Notation:
         shown = set(self._shown.values())
         written_otherwise = any(self.expected.get(name) not in (None, mark) for name, mark in self._shown.items())
         if expected and not written_otherwise:
+            if expected == self.separator == "," and not shown and digits.str.contains(".", regex=False).any():
+                note(
+                    f"In column {column.name!r}, a point marks thousands, as in the table that the run was made from. "
+                    "If it marks decimals here, pass --decimal ."
+                )
             return expected
         if not expected and len(shown) == 1:
             return shown.pop()

@@ -108,7 +108,9 @@ class TCAV(ConceptInterpreter):
     def _capture(self, layers: Any) -> Capture:
         with as_input_error():
             options = {name: self.classifier_kwargs.get(name) for name in ("pool", "logits")}
-            return Capture(self.model, layers, at_input=self.attribute_to_layer_input, **options)
+            return Capture(
+                self.model, layers, at_input=self.attribute_to_layer_input, keep_probabilities=True, **options
+            )
 
     def _state(self) -> tuple[str, Store]:
         """A digest of all but the data that a CAV depends on, and the activations kept since it last changed."""

@@ -86,7 +86,7 @@ class Cutter:
         logits = self.logits(examples)
         if logits.shape[1] > 1:
             return logits.argmax(1)
-        return (logits[:, 0] > (0.5 if self.capture.ends_in_sigmoid else 0)).long()
+        return (logits[:, 0] > 0).long()
 
     def cut(self, examples: Sequence[Any], most: int | None = None, pushes: Pushes | None = None) -> Cut:
         """All units, or a sample of at ``most`` so many. They are also added to ``pushes``."""

@@ -13,11 +13,10 @@ from excavate_cem.layers import LayerSpec, find_layers
 from ..data.examples import concept_called
 from ..data.names import close_matches
 from ..errors import InputError, as_input_error
-from .findings import Finding, TCAVResult
+from .findings import BOUND, Finding, TCAVResult
 from .sensitivity import by_target, tcav
 from .subject import class_called
 
-BOUND = 0.5  # in standard deviations of the random examples' effect
 PASS, FAIL, INCONCLUSIVE = "pass", "fail", "inconclusive"
 _LINE = re.compile(
     r"(?P<concept>.+?)\s+(?P<verb>matters?|do(?:es)?(?:\s+not|n['\u2019]t)\s+matter)\s+(?:for|to)\s+(?P<target>.+?)"
@@ -79,17 +78,12 @@ def _parse(
     return Expectation(line, concept, matters, target, parts["layer"], float(parts["bound"] or BOUND))
 
 
-def _is_reversed(finding: Finding, bound: float) -> bool:
-    figures = finding.effect, finding.logit_shift
-    return min(figures) < -bound and max(figures) > bound
-
-
 def _doubt(expectation: Expectation, own: list[Finding], at_any_layer: list[Finding]) -> Verdict | None:
     """An inconclusive verdict, if the real shift of the logit says that the first-order effects cannot be trusted."""
     bound = expectation.bound
     seen = {each.target for each in at_any_layer if abs(each.effect) > bound}
     for each in own:
-        if _is_reversed(each, bound):
+        if each.is_reversed(bound):
             return Verdict(expectation, INCONCLUSIVE, each, "the logit really moves the other way")
         if abs(each.logit_shift) > bound and each.target not in seen:
             return Verdict(expectation, INCONCLUSIVE, each, "the logit really moves, but through no scanned layer")
@@ -112,7 +106,7 @@ def judge(expectation: Expectation, findings: list[Finding]) -> Verdict:
     present = [
         each
         for each in own
-        if each.significant and size(each.effect) >= expectation.bound and not _is_reversed(each, expectation.bound)
+        if each.significant and size(each.effect) >= expectation.bound and not each.is_reversed(expectation.bound)
     ]
     strongest = max(present, key=lambda each: size(each.effect), default=None)
     if strongest and not expectation.matters:  # one sound finding is enough to refute

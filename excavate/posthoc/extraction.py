@@ -131,6 +131,11 @@ def ace(
             )
         pushes = Pushes(capture, [Gradients(capture, own, [target])])
         is_image = isinstance(own[0], Tensor) and own[0].ndim == 3
+        if is_image and capture.input_feature_axis not in (None, 1):
+            raise InputError(
+                "ACE takes images [N, channels, H, W], but this model reads their channels along another axis. Give "
+                "them channels first, to a model that moves the channels itself."
+            )
         if mode != "segments" and not is_image:
             raise InputError(f"The {mode} mode is for images.")
         is_row = isinstance(own[0], Tensor) and not is_image
@@ -164,7 +169,7 @@ def ace(
         kept = [
             number
             for number, units in nearest.items()
-            if len(units) >= FEWEST_EXAMPLES and (mode == "whole" or _popular(units, sizes[number], cut))
+            if len(units) >= FEWEST_EXAMPLES and (mode == "whole" or is_row or _popular(units, sizes[number], cut))
         ]
         if len(kept) < (2 if others is None else 1):
             raise InputError(f"Too few clusters recur across the {len(own)} examples. Use more, or fewer clusters.")

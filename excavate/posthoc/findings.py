@@ -16,6 +16,7 @@ from excavate_cem.running import borrowed, full_precision
 from ..errors import InputError, as_input_error
 from ..seeding import seeded
 
+BOUND = 0.5  # in standard deviations of the random examples: a smaller effect is of no note
 SHOWN_COLUMNS = ["concept", "layer", "target", "score", "effect", "logit_shift", "p_corrected", "significant"]
 
 
@@ -38,6 +39,11 @@ class Finding:
     examples: int
     inputs: int
     logit_shift: float  # the real change in the logit, in its own random SDs: a check on the effect
+
+    def is_reversed(self, bound: float) -> bool:
+        """Whether the effect and the real shift lie beyond ``bound`` on opposite sides."""
+        figures = self.effect, self.logit_shift
+        return min(figures) < -bound and max(figures) > bound
 
 
 @dataclass(frozen=True, repr=False)

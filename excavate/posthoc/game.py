@@ -1,7 +1,7 @@
 """How much of a model a set of concept vectors explains (Yeh et al., 2019 and 2020), for many sets at once."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from excavate_cem import Batches, Schedule, train
 from excavate_cem.dataflow import Dataflow
-from excavate_cem.outputs import as_columns, find_logits
+from excavate_cem.outputs import Squash, as_columns, find_logits
 from excavate_cem.running import borrowed, callers_precision, full_precision, unwrapped
 
 from ..data.identity import row_keys
@@ -56,15 +56,23 @@ class Split:
         return float(y.mean(0).maximum(1 - y.mean(0)).mean() if y.ndim == 2 else y.bincount().max() / len(y))
 
 
-def _read_head(head: Any, sample: Tensor) -> tuple[Callable[[Any], Tensor], int | None]:
-    """How to take the logits from the head's output, and the axis of its input that its weights read."""
-    flow = Dataflow([sample])
+def _read_head(head: Any, sample: Tensor) -> tuple[Callable[[Tensor], Tensor], int | None]:
+    """A function from the head's input to its logits, and the axis of that input which its weights read."""
+    flow, squash = Dataflow([sample]), Squash()
     origin = flow.origin(sample)
     assert origin is not None
-    with flow, callers_precision():
+    with flow, squash, callers_precision():
         output = head(sample)
     with as_input_error():
-        return find_logits(output, flow), origin.feature_axis or None
+        pick = find_logits(output, flow)
+    gives_probabilities = squash.gave(pick(output))
+
+    def logits_of(batch: Tensor) -> Tensor:
+        with callers_precision(), squash if gives_probabilities else nullcontext():
+            picked = pick(head(batch))
+        return as_columns(squash.undone(picked) if gives_probabilities else picked, len(batch)).float()
+
+    return logits_of, origin.feature_axis or None
 
 
 def _feature_axis(shape: torch.Size, traced: int | None, width: int | None) -> int:
@@ -90,15 +98,14 @@ def split_model(features: Any, head: Any, y: Any, width: int | None = None) -> I
         x = x.to(like.device)
         try:
             with torch.no_grad():
-                pick_logits, traced = _read_head(head, x[:2].to(like.dtype, copy=True))
+                logits_of, traced = _read_head(head, x[:2].to(like.dtype, copy=True))
                 is_flat = width == x[0].numel()
                 axis = -1 if is_flat else _feature_axis(x.shape, traced, width)
                 moved = x.movedim(axis, -1)
 
                 def run(batch: Tensor) -> Tensor:
                     batch = batch.reshape(-1, *moved.shape[1:]).movedim(-1, axis).to(like.dtype).contiguous()
-                    with callers_precision():
-                        return as_columns(pick_logits(head(batch)), len(batch)).float()
+                    return logits_of(batch)
 
                 rows = moved.reshape(len(x), 1, -1) if is_flat else moved.reshape(len(x), -1, moved.shape[-1])
                 logits = torch.cat([run(part) for part in rows.split(1024)])
@@ -122,9 +129,10 @@ def _labels(y: Any, logits: Tensor) -> Tensor:
     return labels[:, 0].long()
 
 
-def _gives_columns(head: nn.Module, sample: Tensor) -> bool:
+def _gives_logits(head: nn.Module, sample: Tensor, logits: Tensor) -> bool:
+    """Whether it returns them just as they are."""
     output = head(sample)
-    return isinstance(output, Tensor) and output.ndim == 2
+    return isinstance(output, Tensor) and output.shape == logits.shape and torch.allclose(output, logits, 1e-3, 1e-4)
 
 
 def coefficients(vectors: Tensor, coalitions: Tensor) -> Tensor:
@@ -177,7 +185,7 @@ class Game:
         if head is None or x.dtype != next(getattr(head, "parameters", lambda: iter(()))(), x).dtype:
             return
         with torch.no_grad():
-            if type(first) is not nn.Linear or not _gives_columns(head, x[:2, 0]):
+            if type(first) is not nn.Linear or not _gives_logits(head, x[:2, 0], self.split.logits[:2]):
                 first, rest, sample = self.split.head, nn.Identity(), x[:256]
                 mixed = torch.cat([sample @ self.vectors.T @ self.vectors, -sample])[:, 0].split(len(sample))
                 a, b, both, zero = (first(each[:, None]) for each in (*mixed, mixed[0] + mixed[1], 0 * mixed[0]))

@@ -2,17 +2,10 @@
 
 A push is the inner product of the whole layer's activations with a mean gradient. It is never pooled: a transformer's
 last block may be read at one token only, and a mean over the tokens then points anywhere.
-
-The plain push takes the gradient at the class's inputs, position by position. Two others stand in where they follow
-the real logits far better, which is judged without knowing which example belongs to which concept:
-
-- Outlines in place of positions, for padded texts. A model may read each text at its own last token.
-- The gradient at random examples. At a confident input, a final normalisation hides the very direction of the class.
 """
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -21,41 +14,12 @@ from excavate_cem.capture import Capture
 from excavate_cem.feeding import Call
 from excavate_cem.readings import Reading
 
-from ..errors import InputError, note
+from ..errors import InputError
 from .gradients import FOLDS, Gradients, MeanGradient, class_logits, has_outline
+from .push_table import Column, PushTable
 
 BACKGROUND_ROWS = 32
 _CONFIDENT = 3.0  # standard deviations of the random examples' logit, by which the inputs' lies above it
-_FAR_BETTER = 0.6  # the most that a stand-in may leave unexplained, as a share of what the plain push does
-_FLAT = 0.01
-
-
-@dataclass(frozen=True)
-class PushTable:
-    """A row for each example, and a column for each of M pairs of a layer and a class. On the CPU."""
-
-    pairs: list[tuple[str, int]]
-    pushes: Tensor  # [rows, M], about their mean
-    by_fold: Tensor  # [rows, M, folds]: their change if the gradient is that of one fold of the inputs
-    n_folds: Tensor  # [M]
-    logits: Tensor  # [rows, M]
-
-
-@dataclass(frozen=True)
-class _Column:
-    pushes: Tensor  # [rows]
-    by_fold: Tensor  # [rows, folds]
-    n_folds: int
-
-    def unexplained(self, logits: Tensor) -> float:
-        """The share of the logits' variance that the pushes miss."""
-        correlation = torch.corrcoef(torch.stack([logits, self.pushes]))[0, 1]
-        return 1 - float(correlation.nan_to_num().clamp(min=0)) ** 2
-
-    def is_saturated(self, logits: Tensor) -> bool:
-        """Whether the gradient sees next to nothing of how the logits vary, and that little is noise or backwards."""
-        signal, noise = self.pushes.std(), self.by_fold.var(0).mean().sqrt()
-        return bool(signal + noise < _FLAT * logits.std() and (noise > signal / 2 or self.unexplained(logits) == 1))
 
 
 class Pushes:
@@ -104,9 +68,9 @@ class Pushes:
             self._flat[mean].append(mean.uniform_pushes(vectors))
 
     def _differentiate_background(self) -> None:
-        """For the classes on whose inputs the model is confident."""
+        """For the classes on whose inputs the model is confident, and the layers that a normalisation follows."""
         count = sum(map(len, self._background))
-        if count < 2 * FOLDS:
+        if count < 2 * FOLDS or not self.capture.normalised:
             return
         logits = torch.cat(self._logits)[:count]
         limits = dict(zip(self.targets, (logits.mean(0) + _CONFIDENT * logits.std(0)).tolist(), strict=True))
@@ -119,7 +83,9 @@ class Pushes:
         if targets:
             gradients = Gradients(self.capture, iter(self._background), targets)
             gradients.run_ahead(keep=False)
-            self._at_background = gradients.means
+            self._at_background = {
+                pair: mean for pair, mean in gradients.means.items() if pair[0] in self.capture.normalised
+            }
 
     def _push(self, readings: dict[str, Reading]) -> None:
         for layer, reading in readings.items():
@@ -136,43 +102,28 @@ class Pushes:
         """Once the streams have ended. ``vectors`` are the examples' activations as the CAVs see them."""
         if not self._in_passing:
             self._differentiate_background()
+        candidates = {}
+        for (layer, target), mean in self.means.items():
+            if mean.is_zero:
+                raise InputError(
+                    f"Class {target} does not depend on layer {layer!r}: its gradient is 0 for every input."
+                )
+            columns = self._columns(mean, layer, vectors[layer])
+            if not columns:
+                raise InputError(f"Layer {layer!r} has more features for some examples than for others.")
+            candidates[layer, target] = [columns]
+            other = self._at_background.get((layer, target))
+            if other and (columns := self._columns(other, layer, vectors[layer], n_own_rows=other.count)):
+                candidates[layer, target].append(columns)
         logits = torch.cat(self._logits).cpu()[:, [self.targets.index(target) for _, target in self.means]].double()
-        columns = [self._best(*pair, real, vectors) for pair, real in zip(self.means, logits.T, strict=True)]
-        pushes = torch.stack([each.pushes for each in columns], 1)
-        by_fold = torch.stack([each.by_fold for each in columns], 1)
-        varies = pushes.std(0) > 1e-6 * pushes.mean(0).abs()  # by more than rounding
-        return PushTable(
-            list(self.means),
-            (pushes - pushes.mean(0)) * varies,
-            (by_fold - by_fold.mean(0)) * varies[:, None],
-            torch.tensor([each.n_folds for each in columns]),
-            logits,
-        )
+        return PushTable(candidates, logits, self.capture.bottlenecks)
 
-    def _best(self, layer: str, target: int, logits: Tensor, vectors: dict[str, list[Tensor]]) -> _Column:
-        if self.means[layer, target].is_zero:
-            raise InputError(f"Class {target} does not depend on layer {layer!r}: its gradient is 0 for every input.")
-        candidates = self._columns(self.means[layer, target], layer, vectors[layer])
-        if not candidates:
-            raise InputError(f"Layer {layer!r} has more features for some examples than for others.")
-        if mean := self._at_background.get((layer, target)):
-            candidates += self._columns(mean, layer, vectors[layer], n_own_rows=mean.count)
-        plain, best = candidates[0], min(candidates, key=lambda each: each.unexplained(logits))
-        chosen = best if best.unexplained(logits) + 0.01 < _FAR_BETTER * plain.unexplained(logits) else plain
-        if layer in self.capture.bottlenecks and chosen.is_saturated(logits):
-            note(
-                f"The logit of class {target} is saturated, so the gradient at layer {layer!r} says nothing. All of "
-                "the input passes that layer, so the effect given is the real shift of the logit"
-            )
-            return _Column(logits, torch.zeros_like(chosen.by_fold), 1)
-        return chosen
-
-    def _columns(self, mean: MeanGradient, layer: str, vectors: list[Tensor], n_own_rows: int = 0) -> list[_Column]:
+    def _columns(self, mean: MeanGradient, layer: str, vectors: list[Tensor], n_own_rows: int = 0) -> list[Column]:
         """Position by position if all examples have one shape, and by outlines if their lengths may differ."""
         flat = self._flat[mean] if self._in_passing else [mean.flat_pushes(batch) for batch in vectors]
         outlined = [own for batch in self._outlines[layer] if (own := mean.outline_pushes(batch)) is not None]
         complete = [each for each in (flat, outlined) if sum(map(len, each)) == sum(map(len, vectors))]
         return [
-            _Column(*mean.means(torch.cat(batches).cpu().double(), n_own_rows), min(mean.count, FOLDS))
+            Column.centred(*mean.means(torch.cat(batches).cpu().double(), n_own_rows), min(mean.count, FOLDS))
             for batches in (complete if self._is_padded else complete[:1])
         ]

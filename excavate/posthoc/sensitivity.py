@@ -20,7 +20,7 @@ from ..data.splits import training_mask
 from ..errors import InputError, as_input_error, note
 from ..seeding import seeded
 from .cav import CLASSIFIERS, held_out_accuracy, require_examples, separate
-from .findings import Finding, TCAVResult
+from .findings import BOUND, Finding, TCAVResult
 from .gradients import Gradients
 from .pushes import BACKGROUND_ROWS, Pushes
 from .samples import Contrast, Population, contrasts_of
@@ -104,13 +104,13 @@ def weigh_concepts(
                 tallies[pair].add(gradients)
 
     table = pushes.table(store.parts)
-    smallest = settings.alpha / (len(contrasts) * len(table.pairs))
+    smallest = settings.alpha / (len(contrasts) * len(table.candidates))
     tested, fields = [], []
     for number, (name, contrast) in enumerate(contrasts.items()):
         sides = contrast.inside, contrast.outside
-        tested += estimates(table.pushes, table.by_fold, table.n_folds, *sides, smallest)
+        tested += estimates(*table.chosen(contrast.inside.rows + contrast.outside.rows), *sides, smallest)
         gaps, units = spread(table.logits, *sides)
-        for (layer, target), shift in zip(table.pairs, (gaps / units).tolist(), strict=True):
+        for (layer, target), shift in zip(table.candidates, (gaps / units).tolist(), strict=True):
             tally = tallies[layer, target]
             scores = tally.positive[number] / tally.count
             described: dict[str, Any] = {
@@ -161,6 +161,16 @@ def by_target(inputs: Any, target: int | Sequence[int] | None) -> list[tuple[Any
         return [(inputs, list(dict.fromkeys(map(index, target if several else [target]))))]  # type: ignore[arg-type]
     except TypeError:
         raise InputError(f"target must be a class number or several, got {target!r}.") from None
+
+
+def _note_reversals(findings: list[Finding]) -> None:
+    doubtful = [each for each in findings if each.significant and each.is_reversed(BOUND)]
+    if doubtful:
+        first = doubtful[0]
+        note(
+            f"{len(doubtful)} significant effect(s) point against the real logit, such as that of {first.concept!r} at "
+            f"{first.layer!r}: {first.effect:+.1f}, where the logit shifts by {first.logit_shift:+.1f}"
+        )
 
 
 def _read_examples(
@@ -250,4 +260,5 @@ def tcav(
         torch.default_generator.manual_seed(seed)  # loaders draw from it too, and their form should change nothing
         contrasts = contrasts_of(rows, negatives, is_coarse=store.is_coarse, holds_concepts=holds_concepts)
         findings, cavs = weigh_concepts(store, pushes, dict(zip(rows, contrasts, strict=True)), settings)
+    _note_reversals(findings)
     return TCAVResult(findings, cavs, capture, concepts, test, alpha, random is None, has_one_output)

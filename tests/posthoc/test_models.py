@@ -244,3 +244,30 @@ def test_completeness_finds_channels_that_come_last():
     head = Net(lambda net, x: net.linear(x.mean((1, 2))), linear=linear)
     assert completeness(x, head, None, linear.weight.detach()).score == pytest.approx(1, abs=1e-3)
     assert discover_concepts(x[:, :4, :3], head, None, 2).vectors.shape == (2, 5)
+
+
+@pytest.mark.parametrize(("outputs", "end"), [(3, nn.Softmax(1)), (3, nn.Sigmoid()), (1, nn.Sigmoid())])
+def test_probabilities_are_traced_back_to_their_logits(by_hooks, rows, outputs, end):
+    body = mlp(outputs)
+    body[4].weight.data *= 300  # so confident that the probabilities have no gradient left
+    net, expected = nn.Sequential(*body, end), by_hooks(body, "1", *rows, lambda output: output[:, -1])
+    assert effect(net, "1", rows, max(outputs - 1, 1), batch_size=1) == pytest.approx(expected, abs=1e-4)
+    features, vectors = body[:4](rows[1]).detach(), torch.randn(4, 16)
+    scores = [completeness(features, head, None, vectors).score for head in (net[4:], body[4])]
+    assert scores[0] == pytest.approx(scores[1], rel=1e-3)
+
+
+def test_a_loader_of_mappings_may_hold_a_label(by_hooks, rows):
+    net, labelled = mlp(), [[{"x": row, "label": 1} for row in x] for x in rows]
+    assert effect(net, "1", labelled) == pytest.approx(by_hooks(net, "1", *rows), abs=1e-4)
+
+
+def test_ace_refuses_images_with_their_channels_last(squares):
+    net = Net(lambda net, x: net.body(x.permute(0, 3, 1, 2)), body=squares.net)
+    with pytest.raises(InputError, match="channels first"):
+        ace(net, "body.1", squares.draw(8, 0).permute(0, 2, 3, 1), None, 1)
+
+
+def test_ace_keeps_a_column_whose_values_fall_into_many_clusters(linear):
+    result = ace(linear.net, "0", linear.high(0, 60) * (1 + 4 * torch.eye(8)[0]), linear.random, 0)
+    assert {int(result.cut.units[number, 2]) for number in result.concepts[0].members} == {0}

@@ -196,3 +196,13 @@ def test_a_hugging_face_image_classifier_from_the_command(squares, command, tmp_
     assert command("tcav", *given, "--concepts", tmp_path / "library", "--out", tmp_path / "tcav").status == 0
     assert command("ace", *given, "--fast", "--clusters", 2, "--out", tmp_path / "ace").status == 0
     assert np.load(tmp_path / "ace/vectors.npy").shape == (2, 24)
+
+
+def test_an_effect_does_not_depend_on_the_other_concepts():
+    net = from_transformers("llama", BERT, "Sequence")
+    concepts, pool, inputs = {"word": texts(30, 4, word=7), "long": texts(300, 12)}, texts(60, 4), texts(20, 4)
+    alone, together = (
+        tcav(net, "model.layers.0", own, pool, inputs, 0, runs=2).to_frame().set_index("concept").effect["word"]
+        for own in ({"word": concepts["word"]}, concepts)
+    )
+    assert alone == pytest.approx(together, abs=1e-4)
