@@ -14,6 +14,7 @@ CLASSIFIERS = ("svm", "ridge", "mean")
 FEWEST_EXAMPLES = 3
 _COST = 10.0  # the SVM's C, for activations at unit scale
 _MOST_STEPS = 400
+_ROUNDING = 1e-6  # of float32 inner products
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,9 @@ def separate(gram: Tensor, on: Tensor, train: Tensor, classifier: str = "svm") -
     middle = shares.mean(0)
     to_middle = (gram @ middle[..., None])[..., 0]
     centred = gram - to_middle[..., None] - to_middle[:, None] + (to_middle * middle).sum(1)[:, None, None]
-    scale = (centred.diagonal(dim1=1, dim2=2) * middle).sum(1, keepdim=True).clamp(min=1e-30)
+    scale, size = ((each.diagonal(dim1=1, dim2=2) * middle).sum(1, keepdim=True) for each in (centred, gram))
+    # Examples that are all alike have no direction between them, whatever rounding suggests.
+    scale = scale.where(scale > _ROUNDING * size + 1e-30, torch.inf)
     kernel = centred / scale[..., None] + 1  # the constant gives the bias
     if classifier == "mean":
         signed = shares[0] - shares[1]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from importlib import import_module
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import distributed
 
@@ -16,7 +16,6 @@ from excavate_kernels.shards import ALONE, Shards
 from ..errors import InputError
 from .devices import choose_device
 
-T = TypeVar("T")
 _LOST = re.compile(r"gloo|nccl|connection (closed|reset)|broken pipe", re.IGNORECASE)
 
 
@@ -47,7 +46,7 @@ def joined(device: str, patience: timedelta = timedelta(minutes=30)) -> Iterator
             distributed.destroy_process_group()
 
 
-def from_leader(shards: Shards, work: Callable[[], T]) -> T:
+def from_leader[T](shards: Shards, work: Callable[[], T]) -> T:
     """Only the leader does the work. All get its result, or its error."""
     if shards.size == 1:
         return work()
@@ -64,7 +63,7 @@ def from_leader(shards: Shards, work: Callable[[], T]) -> T:
     return result
 
 
-def from_all(shards: Shards, own: T) -> list[T]:
+def from_all[T](shards: Shards, own: T) -> list[T]:
     everyone = [own] * shards.size
     if shards.size > 1:
         distributed.all_gather_object(everyone, own)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,7 +20,6 @@ from .journal import digest
 from .summary import NEAR_MISSES, PROTOTYPES
 from .training import fill_slots
 
-T = TypeVar("T")
 EXAMPLE = (
     '{"rename": {"discovered 1": "striped"}, "merge": [["discovered 2", "discovered 3"]], "drop": ["discovered 4"]}'
 )
@@ -70,7 +69,7 @@ def _groups(fitted: Fitted, rename: Any, merge: Any, drop: Any) -> list[list[int
     return sorted(alone + merged)
 
 
-def _in_turns(lists: Iterable[Sequence[T]]) -> list[T]:
+def _in_turns[T](lists: Iterable[Sequence[T]]) -> list[T]:
     return list(dict.fromkeys(item for turn in zip_longest(*lists) for item in turn if item is not None))
 
 

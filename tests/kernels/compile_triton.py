@@ -15,6 +15,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from excavate_kernels.backends.triton import agreement, assign, distances, silhouette
+from excavate_kernels.backends.triton.tiles import OPTIONS
 from excavate_kernels.points import PointSets
 
 POINTERS = {torch.float32: "*fp32", torch.float64: "*fp64", torch.int32: "*i32", torch.int64: "*i64"}
@@ -53,7 +54,7 @@ def record_all_launches():
 
 
 def usage(source, options, capability):
-    kernel = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
+    kernel = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=OPTIONS | options)
     with tempfile.NamedTemporaryFile(suffix=".cubin", buffering=0) as file:
         file.write(kernel.asm["cubin"])
         dump = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name])

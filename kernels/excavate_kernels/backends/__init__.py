@@ -21,9 +21,6 @@ from . import native
 from .reference import Backend
 from .sharded import ShardedBackend
 
-P = ParamSpec("P")
-R = TypeVar("R")
-
 
 class BackendError(ValueError):
     """The back end that was asked for cannot run here."""
@@ -159,7 +156,7 @@ def is_forked() -> bool:
     return os.getpid() != _FRESH_PROCESS
 
 
-def entry_point(function: Callable[P, R]) -> Callable[P, R]:
+def entry_point[**P, R](function: Callable[P, R]) -> Callable[P, R]:
     """Shield a public function from its caller's autocast, and from a fork.
 
     A forked child inherits OpenMP's record of threads that it does not have, and would wait for

@@ -84,5 +84,6 @@ def distance_sums(points: PointSets, labels: Tensor, K: int) -> Tensor:
         BLOCK_C=columns,
         num_warps=4 if D % 4 == 0 else 8,
         num_stages=1,
+        maxnreg=255,  # without it, ptxas spills on sm_100 though it has registers to spare
     )
     return sums

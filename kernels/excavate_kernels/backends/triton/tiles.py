@@ -7,11 +7,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+OPTIONS = {"enable_fp_fusion": True}  # the default until Triton 3.9, which warns that it will change
+
 
 def launch(kernel: Any, programs: int, first: Tensor, *arguments: Any, **constants: Any) -> None:
     """Run ``kernel`` on the device of its first argument, on a flat grid: only axis 0 passes 65,535."""
     with torch.cuda.device_of(first):
-        kernel[(programs,)](first, *arguments, **constants)
+        kernel[(programs,)](first, *arguments, **OPTIONS, **constants)
 
 
 def tile_size(length: int, largest: int) -> int:
