@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from functools import cache, wraps
 from importlib.util import find_spec
 from pathlib import Path
-from typing import ParamSpec, TypeVar
 
 import torch
 
