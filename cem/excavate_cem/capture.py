@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .dataflow import Dataflow, Origin
-from .feeding import Call, Feeder, mask_argument, padding_mask
+from .feeding import Call, Feeder, padding_mask
 from .layers import Change, Layer, LayerSpec, Tap, find_layers, tapped
-from .outputs import LogitsSpec, Squash, as_columns, find_logits
-from .readings import POOLS, Part, Reading, find_batch_axis
+from .outputs import LogitsSpec, Squash, as_columns
+from .readings import POOLS, Reading
 from .running import borrowed, callers_precision, full_precision, unwrapped
+from .survey import Survey, Surveyor, no_batch_axis
 
 _HALF_SCALE = 256.0  # lifts small gradients into the range of float16
 
@@ -65,13 +65,14 @@ class Capture:
         self._feeder = Feeder(self.model, batch_size, prepare, n_inputs)
         self._logits_spec = logits
         self._shapes: dict[str, list[int]] = {}  # of one example, when first seen
-        # What the first pass shows:
-        self.parts: dict[str, list[Part]] = {}
-        self.bottlenecks: set[str] = set()  # the layers that all of the input passes on its way to the logits
-        self.normalised: set[str] = set()  # the layers that a layer norm or the like follows
-        self.input_feature_axis: int | None = None  # of the first input
+        self._survey: Survey | None = None
         self._squash = None if keep_probabilities else Squash()  # None too once the output proves to be logits
-        self._pick_logits: Callable[[Any], Tensor] | ValueError = ValueError("The model has not run.")
+
+    @property
+    def survey(self) -> Survey:
+        """What the first pass showed."""
+        assert self._survey is not None, "the model has not run"
+        return self._survey
 
     def calls(self, examples: Any) -> Iterator[Call]:
         """The examples in batches, as arguments of the model."""
@@ -99,9 +100,10 @@ class Capture:
 
     def logits_of(self, output: Any, rows: int) -> Tensor:
         """The logits among what the model returned for so many examples."""
-        if isinstance(self._pick_logits, ValueError):
-            raise self._pick_logits
-        return as_columns(self._pick_logits(output), rows)
+        pick = self.survey.pick_logits
+        if isinstance(pick, ValueError):
+            raise pick
+        return as_columns(pick(output), rows)
 
     def _logits_of_pass(self, output: Any, rows: int) -> Tensor:
         logits = self.logits_of(output, rows)
@@ -134,10 +136,10 @@ class Capture:
         is_gradient: bool = False,
     ) -> Reading:
         """From a layer's own ``tensors``, by their numbers, for a batch of so many rows."""
-        parts = self.parts[name]
+        parts = self.survey.parts[name]
         by_example = [part.by_example(tensors[part.index], rows) for part in parts]
         if any(len(tensor) != rows for tensor in by_example):
-            raise _no_batch_axis(name, tensors[parts[0].index].shape, rows)
+            raise no_batch_axis(name, tensors[parts[0].index].shape, rows)
         return Reading(name, parts, by_example, mask, is_gradient)
 
     def read(self, call: Call, *, whole: bool = False) -> tuple[dict[str, Reading], Tensor | None]:
@@ -147,7 +149,7 @@ class Capture:
         def keep(layer: Layer, tensors: list[Tensor]) -> list[Tensor]:
             # Copied, since a later layer may work in place.
             found[layer.name] = {index: tensors[index].clone() for index in self._wanted(layer, tensors)}
-            if self.parts and not whole and len(found) == len(self.layers):
+            if self._survey and not whole and len(found) == len(self.layers):
                 raise _Finished
             return tensors
 
@@ -170,7 +172,7 @@ class Capture:
         # Still borrowed in the backward pass, where a checkpointed model runs again.
         with torch.inference_mode(False), torch.enable_grad(), borrowed(self.model):
             found, output, tap = self._with_graph(call.placed(self.model))
-            keys = [(name, part.index) for name in self.names for part in self.parts[name]]
+            keys = [(name, part.index) for name in self.names for part in self.survey.parts[name]]
             leaves = [found[name][index] for name, index in keys]
             for number, values in enumerate(chosen(self._logits_of_pass(output, len(call)))):
                 slopes = _slopes(values, leaves)
@@ -186,7 +188,7 @@ class Capture:
                 use(number, self._readings(gradients, call, tap, is_gradient=True))
 
     def _wanted(self, layer: Layer, tensors: list[Tensor]) -> Sequence[int]:
-        return [part.index for part in self.parts[layer.name]] if self.parts else range(len(tensors))
+        return [part.index for part in self.survey.parts[layer.name]] if self._survey else range(len(tensors))
 
     def _readings(
         self, found: dict[str, dict[int, Tensor]], call: Call, tap: Tap, *, is_gradient: bool = False
@@ -227,67 +229,23 @@ class Capture:
         return output, tap
 
     def _run(self, call: Call, change: Change) -> tuple[Any, Tap]:
-        if self.parts:
+        if self._survey:
             return self._pass(call, change)
-        mask = mask_argument(call, self.model)
-        flow = Dataflow(call.tensors, mask[1:] if mask else ())
-        start = flow.origin(call.tensors[0])
-        seen: dict[str, list[tuple[torch.Size, Origin | None, int]]] = {}
-
-        def watch(layer: Layer, tensors: list[Tensor]) -> list[Tensor]:
-            tensors = change(layer, tensors)
-            marks = [flow.mark(tensor) for tensor in tensors]
-            seen[layer.name] = [(each.shape, flow.origin(each), bit) for each, bit in zip(tensors, marks, strict=True)]
-            return tensors
-
+        surveyor = Surveyor(self.model, call)
         try:
-            with flow:
-                output, tap = self._pass(call, watch)
+            with surveyor.flow:
+                output, tap = self._pass(call, lambda layer, tensors: surveyor.watch(layer, change(layer, tensors)))
         except (RuntimeError, TypeError) as error:
             if isinstance(error, torch.OutOfMemoryError):
                 raise
             shapes = [list(each.shape) for each in call.tensors]
             raise ValueError(f"The model cannot take a batch of shape {shapes}: {error}") from error
-        self._learn(call, flow, output, seen)
-        self.input_feature_axis = start.feature_axis if start else None
-        return output, tap
-
-    def _learn(
-        self, call: Call, flow: Dataflow, output: Any, seen: dict[str, list[tuple[torch.Size, Origin | None, int]]]
-    ) -> None:
-        """Settle the logits and each layer's parts, from the traced first pass."""
-        try:
-            self._pick_logits = find_logits(output, flow, self._logits_spec)
-            with flow:
-                end = flow.origin(self._pick_logits(output))
-        except ValueError as error:  # activations can be read without logits
-            self._pick_logits, end = error, None
         squash, self._squash = self._squash, None  # a probing pass must not replace what it has kept
-        gives_probabilities = squash and end and squash.gave(self.logits_of(output, len(call)))
-        rows, parts = len(call), {}
-        probe: dict[str, list[Tensor]] = {}
-        for name, tensors in seen.items():
-            used = [index for index, (_, _, bit) in enumerate(tensors) if end and end.marks & bit] or [0]
-            # Masks and position tables travel with the activations, and are no part of them.
-            learnt = [index for index in used if (origin := tensors[index][1]) and origin.is_learnt]
-            found = []
-            for index in learnt or used[:1]:
-                shape, origin, _ = tensors[index]
-                part: Part | None = Part(index)
-                if not shape or shape[0] != rows or rows in shape[1:-1] or (rows == 1 and len(shape) != 2):
-                    probe_rows = [0] + [rows - 1] * (3 if rows == 3 else 2)
-                    probe = probe or self._probe(call.take(probe_rows))
-                    part = find_batch_axis(index, shape, rows, probe[name][index], len(probe_rows))
-                if part is None:
-                    raise _no_batch_axis(name, shape, rows)
-                found.append(part.with_features(origin, self.pool))
-            parts[name] = found
-            bits = sum(tensors[part.index][2] for part in found)
-            if end and end.gates & bits:
-                self.bottlenecks.add(name)
-            if end and end.normalised & bits:
-                self.normalised.add(name)
-        self.parts, self._squash = parts, squash if gives_probabilities else None
+        self._survey = surveyor.survey(output, self._logits_spec, self.pool, self._probe)
+        pick = self._survey.pick_logits
+        if squash and callable(pick) and squash.gave(pick(output)):
+            self._squash = squash
+        return output, tap
 
     def _probe(self, call: Call) -> dict[str, list[Tensor]]:
         """Every layer's tensors for a batch of another size."""
@@ -300,13 +258,6 @@ class Capture:
         with torch.no_grad():
             self._pass(call.placed(self.model), keep)
         return found
-
-
-def _no_batch_axis(name: str, shape: Sequence[int], rows: int) -> ValueError:
-    return ValueError(
-        f"Layer {name!r} gives shape {list(shape)} for a batch of {rows}, and no axis of it follows the examples. "
-        "Choose another layer."
-    )
 
 
 def _slopes(values: Tensor, leaves: list[Tensor]) -> Sequence[Tensor | None]:

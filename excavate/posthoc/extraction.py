@@ -131,7 +131,7 @@ def ace(
             )
         pushes = Pushes(capture, [Gradients(capture, own, [target])])
         is_image = isinstance(own[0], Tensor) and own[0].ndim == 3
-        if is_image and capture.input_feature_axis not in (None, 1):
+        if is_image and capture.survey.input_feature_axis not in (None, 1):
             raise InputError(
                 "ACE takes images [N, channels, H, W], but this model reads their channels along another axis. Give "
                 "them channels first, to a model that moves the channels itself."

@@ -70,7 +70,7 @@ class Pushes:
     def _differentiate_background(self) -> None:
         """For the classes on whose inputs the model is confident, and the layers that a normalisation follows."""
         count = sum(map(len, self._background))
-        if count < 2 * FOLDS or not self.capture.normalised:
+        if count < 2 * FOLDS or not self.capture.survey.normalised:
             return
         logits = torch.cat(self._logits)[:count]
         limits = dict(zip(self.targets, (logits.mean(0) + _CONFIDENT * logits.std(0)).tolist(), strict=True))
@@ -84,7 +84,7 @@ class Pushes:
             gradients = Gradients(self.capture, iter(self._background), targets)
             gradients.run_ahead(keep=False)
             self._at_background = {
-                pair: mean for pair, mean in gradients.means.items() if pair[0] in self.capture.normalised
+                pair: mean for pair, mean in gradients.means.items() if pair[0] in self.capture.survey.normalised
             }
 
     def _push(self, readings: dict[str, Reading]) -> None:
@@ -116,7 +116,7 @@ class Pushes:
             if other and (columns := self._columns(other, layer, vectors[layer], n_own_rows=other.count)):
                 candidates[layer, target].append(columns)
         logits = torch.cat(self._logits).cpu()[:, [self.targets.index(target) for _, target in self.means]].double()
-        return PushTable(candidates, logits, self.capture.bottlenecks)
+        return PushTable(candidates, logits, self.capture.survey.bottlenecks)
 
     def _columns(self, mean: MeanGradient, layer: str, vectors: list[Tensor], n_own_rows: int = 0) -> list[Column]:
         """Position by position if all examples have one shape, and by outlines if their lengths may differ."""
