@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
@@ -63,9 +62,17 @@ _JOINS = {"cat", "concat", "concatenate"}
 _BY_SIZE = {"einsum", "tensordot"}
 
 
+def _address(tensor: Tensor) -> int | None:
+    """Where its memory is. Sparse and nested tensors, and those inside ``vmap``, have none and are not followed."""
+    try:
+        return None if tensor.is_nested else tensor.untyped_storage().data_ptr()
+    except RuntimeError:
+        return None
+
+
 def _tensors(value: Any) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
-        if value.layout == torch.strided and not value.is_nested:
+        if _address(value) is not None:
             yield value
     elif isinstance(value, list | tuple):
         for part in value:
@@ -236,7 +243,7 @@ def _places(operation: _Operation, source: Tensor, result: Tensor) -> Sequence[i
     kept: list[int | None] = list(range(source.ndim))
     if operation.name in _RESHAPES:
         return matched(lambda tensor, i: (tensor.shape[i], math.prod(tensor.shape[i + 1 :])))
-    if result is not source and result.untyped_storage().data_ptr() == source.untyped_storage().data_ptr():
+    if result is not source and _address(result) == _address(source):
         same = source.shape == result.shape and source.stride() == result.stride()
         return kept if same else matched(Tensor.stride)
     if operation.name == "stack":

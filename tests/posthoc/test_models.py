@@ -271,3 +271,11 @@ def test_ace_refuses_images_with_their_channels_last(squares):
 def test_ace_keeps_a_column_whose_values_fall_into_many_clusters(linear):
     result = ace(linear.net, "0", linear.high(0, 60) * (1 + 4 * torch.eye(8)[0]), linear.random, 0)
     assert {int(result.cut.units[number, 2]) for number in result.concepts[0].members} == {0}
+
+
+@pytest.mark.parametrize(
+    "unseen", [torch.vmap(lambda row: row[None].tanh()[0]), lambda x: (torch.eye(16).to_sparse() @ x.T).T]
+)
+def test_a_step_that_cannot_be_traced_changes_no_effect(by_hooks, rows, unseen):
+    net = Net(lambda net, x: net.body[2:](unseen(net.body[:2](x))), body=mlp())
+    assert effect(net, "body.1", rows) == pytest.approx(by_hooks(net, "body.1", *rows), abs=1e-4)
