@@ -47,9 +47,10 @@ def separate(gram: Tensor, on: Tensor, train: Tensor, classifier: str = "svm") -
     middle = shares.mean(0)
     to_middle = (gram @ middle[..., None])[..., 0]
     centred = gram - to_middle[..., None] - to_middle[:, None] + (to_middle * middle).sum(1)[:, None, None]
-    scale, size = ((each.diagonal(dim1=1, dim2=2) * middle).sum(1, keepdim=True) for each in (centred, gram))
+    scale = (centred.diagonal(dim1=1, dim2=2) * middle).sum(1, keepdim=True)
+    uncentred_scale = (gram.diagonal(dim1=1, dim2=2) * middle).sum(1, keepdim=True)
     # Examples that are all alike have no direction between them, whatever rounding suggests.
-    scale = scale.where(scale > _ROUNDING * size + 1e-30, torch.inf)
+    scale = scale.where(scale > _ROUNDING * uncentred_scale + 1e-30, torch.inf)
     kernel = centred / scale[..., None] + 1  # the constant gives the bias
     if classifier == "mean":
         signed = shares[0] - shares[1]

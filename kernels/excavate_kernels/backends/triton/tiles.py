@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-OPTIONS = {"enable_fp_fusion": True}  # the default until Triton 3.9, which warns that it will change
+OPTIONS = {"enable_fp_fusion": True}  # stated, since Triton's default depends on its version
 
 
 def launch(kernel: Any, programs: int, first: Tensor, *arguments: Any, **constants: Any) -> None:
