@@ -19,8 +19,7 @@ from excavate_kernels import select_backend, use_backend
 from excavate_kernels.arrays import like
 from excavate_kernels.shards import ALONE, Shards
 
-from ..data.inputs import Classes, read_named_states, read_states, unpack
-from ..data.names import by_name, frame_names
+from ..data.inputs import Classes, unpack
 from ..data.task import Task
 from ..discovery.settings import PaperSettings, SplitSettings, checked_limit, configured
 from ..encoders.choice import choose_encoder
@@ -37,11 +36,12 @@ from .devices import choose_device
 from .files import write_whole
 from .fitted import Concept, Fitted, Rows, Test
 from .folder import read_description
-from .initial import Initial, check_sizes, open_initial, placed_initial
+from .initial import check_sizes, open_initial, placed_initial
 from .journal import Journal, digest
 from .preparation import Labelled, divided, fine_tune, read_validation, seen_after, training_data
 from .processes import from_all
 from .progress import Progress
+from .provided import provided_concepts, states_by_name
 from .review import reviewed
 from .stages import Excavation, excavate_as_published, excavate_by_splitting
 from .storage import read_run, write_run
@@ -184,7 +184,7 @@ class Excavator:
             raise InputError("fine_tune applies to a timm or Hugging Face backbone. All others are always trained.")
         rows = encoder.read(X, "X")
         classes = Classes.of(y, len(rows))
-        states, names, renamed = _provided(concepts, concept_names, len(rows), earlier)
+        states, names, renamed = provided_concepts(concepts, concept_names, len(rows), earlier)
         if self.method == "paper" and not names:
             raise InputError("The paper's method splits provided concepts. Pass some, or use method='split'.")
 
@@ -203,7 +203,7 @@ class Excavator:
             sample = sample_of(rows) if streams else None
             own = Labelled(rows, codes, states, encoder.keys(rows))
             if validation is not None:
-                validation = read_validation(encoder, validation, classes, partial(_states, names, renamed))
+                validation = read_validation(encoder, validation, classes, partial(states_by_name, names, renamed))
             holding = {"validation": validation, "held_out": held_out, "groups": groups}
             given = divided(own, len(classes.values), self.seed, sample=sample, earlier=seen, **holding)
             if earlier is not None:
@@ -318,7 +318,9 @@ class Excavator:
         for line in encoder.unknowns(X):
             note(line)
         names = [concept.name for concept in self._fitted.concepts]
-        states = _states(names, self.record_.get("renamed_columns", {}), interventions, "interventions", len(rows))
+        states = states_by_name(
+            names, self.record_.get("renamed_columns", {}), interventions, "interventions", len(rows)
+        )
         states = fill_slots(states, self.model_)
         return run_cem(self.model_, encoder.encode(rows), states, only=only), states
 
@@ -370,7 +372,7 @@ class Excavator:
         rows = fitted.encoder.read(X, "X")
         codes, keys = fitted.classes.encode(y, len(rows)), fitted.encoder.keys(rows)
         provided = [concept.name for concept in fitted.concepts if concept.provided]
-        truth = _states(provided, self.record_.get("renamed_columns", {}), concepts, "concepts", len(rows))
+        truth = states_by_name(provided, self.record_.get("renamed_columns", {}), concepts, "concepts", len(rows))
         known = read_bank(bank, bank_names, train_bank, len(rows), len(fitted.all_labels))
         if known and known.train is not None and fitted.whole:
             known = replace(known, train=known.train[fitted.whole.sample])
@@ -426,32 +428,6 @@ class Excavator:
         metrics = self.metrics_
         write_run(Path(folder), self._fitted, metrics, render_report(self._fitted, metrics), overwrite=overwrite)
         return Path(folder)
-
-
-def _states(names: list[str], renamed: dict[str, str], values: Any, what: str, rows: int) -> Tensor:
-    """Of the concepts ``names``. A frame may also call them what ``fit``'s frame did before they were ``renamed``."""
-    if renamed and set(frame_names(values) or ()) & renamed.keys():
-        values = values.rename(columns=lambda name: renamed.get(str(name), name))
-    return read_states(by_name(values, names, what), what, rows, len(names))
-
-
-def _provided(
-    concepts: Any, given: Sequence[str] | None, rows: int, initial: Initial | None
-) -> tuple[Tensor, list[str], dict[str, str]]:
-    """The provided concepts' states and names, and the names that those replace in a data frame."""
-    known = None if initial is None else initial.concept_names
-    if concepts is None and initial is not None:
-        concepts = read_states(None, "concepts", rows, initial.model.n_concepts if known is None else len(known))
-    states, names = read_named_states(concepts, "concepts", rows, given, "concept")
-    own = frame_names(concepts)
-    renamed = dict(zip(own, names, strict=True)) if own and set(own) != set(names) else {}
-    if known is None or names == known:
-        return states, names, renamed
-    if given is None and own is None and len(known) == len(names):
-        return states, known, renamed
-    if set(names) != set(known):
-        raise InputError(f"The initial run was given the concepts {known}, not {names}. Pass the same.")
-    return states[:, [names.index(name) for name in known]], known, renamed
 
 
 def load(folder: str | Path, backbone: nn.Module | None = None, *, device: str | torch.device = "auto") -> Any:
